@@ -3,7 +3,7 @@
 import ctypes
 import os
 import platform
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -17,6 +17,7 @@ from torch.optim.adamw import adamw
 
 from isotropy_icl.models.dropout import Dropout
 from isotropy_icl.models.linear_attention import prompt_matrix
+from isotropy_icl.models.micro_batches import MicroBatches
 from isotropy_icl.models.transformer import Transformer
 from isotropy_icl.tasks.sampling import Tasks, sample_tasks
 
@@ -77,6 +78,7 @@ class Trainer:
         self._moments["step"] = [torch.zeros((), device=self.device) for _ in self._parameters]
         rate = model.architecture.dropout if isinstance(model, Transformer) else 0.0
         self._drop = Dropout(rate, self.device)
+        self._micro_batches = MicroBatches()
         self._drawn: tuple[int, Tensor, Tensor] | None = None
         self._backward: Callable[[Tensor, Tensor], Tensor] | None = None
         if self.device.type == "cpu":
@@ -133,19 +135,36 @@ class Trainer:
         """Set the gradients of the batch's mean loss, and return that loss and the accuracy."""
         self.model.zero_grad()
         if not isinstance(self.model, Transformer):
-            return _backpropagate(self.model(tokens), labels, len(labels))
+            loss, batch_scores = _score(self.model(tokens), labels, len(labels))
+            loss.backward()
+            return batch_scores
         # Micro-batches keep a CPU's activations in cache. They share one fold of the weights.
         folded = self.model.fold(tokens.dtype, self._drop.scale)
         leaves = [{k: w.detach().requires_grad_() for k, w in layer.items()} for layer in folded]
-        on_cpu = self.device.type == "cpu"
-        size = max(1, _CPU_MICRO_BATCH_TOKENS // tokens.shape[1]) if on_cpu else len(labels)
-        scores = [
-            _backpropagate(self.model.run(leaves, part, self._drop), answers, len(labels))
-            for part, answers in zip(tokens.split(size), labels.split(size), strict=True)
-        ]
         learned = [
             (i, k) for i, layer in enumerate(folded) for k in layer if layer[k].requires_grad
         ]
+        inputs = [leaves[i][k] for i, k in learned] + list(self._parameters.values())
+        on_cpu = self.device.type == "cpu"
+        size = max(1, _CPU_MICRO_BATCH_TOKENS // tokens.shape[1]) if on_cpu else len(labels)
+        parts = list(zip(tokens.split(size), labels.split(size), strict=True))
+        model = self.model
+
+        def differentiate(index: int, drop: Dropout) -> tuple[Tensor, Sequence[Tensor | None]]:
+            part, answers = parts[index]
+            loss, scores = _score(model.run(leaves, part, drop), answers, len(labels))
+            return scores, torch.autograd.grad(loss, inputs, allow_unused=True)
+
+        scores = []
+        for part_scores, gradients in self._micro_batches.map(
+            differentiate, len(parts), self._drop
+        ):
+            scores.append(part_scores)
+            for tensor, gradient in zip(inputs, gradients, strict=True):
+                if gradient is not None:
+                    tensor.grad = (
+                        gradient.contiguous() if tensor.grad is None else tensor.grad + gradient
+                    )
         torch.autograd.backward(
             [folded[i][k] for i, k in learned],
             [leaves[i][k].grad for i, k in learned],
@@ -192,10 +211,11 @@ class Trainer:
             tensor.copy_(state[name])
 
 
-def _backpropagate(logits: Tensor, labels: Tensor, batch_size: int) -> Tensor:
+def _score(logits: Tensor, labels: Tensor, batch_size: int) -> tuple[Tensor, Tensor]:
+    """These tasks' share of the batch's loss, and of its loss and accuracy for the record."""
     loss = F.cross_entropy(logits, labels, reduction="sum") / batch_size
-    loss.backward()
-    return torch.stack([loss.detach(), (logits.argmax(dim=1) == labels).sum() / batch_size])
+    accuracy = (logits.argmax(dim=1) == labels).sum() / batch_size
+    return loss, torch.stack([loss.detach(), accuracy])
 
 
 @cache
