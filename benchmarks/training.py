@@ -2,10 +2,12 @@
 
 Both sides draw their tasks, apply all four dropouts and take an AdamW step. They take turns, but
 the stock module has a process of its own, because our trainer tunes its process's allocator.
+A second table compares our step on one thread and on two.
 """
 
 import argparse
 import itertools
+import os
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from multiprocessing import get_context
@@ -49,7 +51,8 @@ def take_stock_step(*arguments):
     return stock_step(*arguments)()
 
 
-def our_steps(depth, device, dtype, count):
+def our_steps(depth, device, dtype, count, threads=1):
+    os.environ["ISOTROPY_ICL_TRAINING_THREADS"] = str(threads)
     trainer = Trainer(Transformer(Architecture(N_CLASSES, depth=depth)).to(device), RECIPE, dtype)
     indices = itertools.count()
     return lambda: [trainer.step(next(indices)) for _ in range(count)][-1].tolist()
@@ -57,12 +60,21 @@ def our_steps(depth, device, dtype, count):
 
 def operations_in_products(depth):
     """Of one of our steps: two for each multiplication and addition, forward and backward."""
-
     trainer = Trainer(Transformer(Architecture(N_CLASSES, depth=depth)), RECIPE, torch.float32)
     tasks = RECIPE.sample(RECIPE.batch_size, seed=0)
     with FlopCounterMode(display=False) as counter:
         trainer.gradients(as_tokens(tasks), tasks.query_label)
     return counter.get_total_flops()
+
+
+def compare_threads(depths, device, dtype):
+    rows = []
+    for depth in depths:
+        count = STEPS_A_DRAW if depth == 1 else 1
+        steps = [our_steps(depth, device, dtype, count, threads) for threads in (1, 2)]
+        one, two = np.divide(median_seconds(*steps), count)
+        rows.append([depth, f"{1e3 * one:.1f}", f"{1e3 * two:.1f}", f"{one / two:.1f}×"])
+    print_table(["depth", "one thread (ms)", "two threads (ms)", "ratio"], rows)
 
 
 def main():
@@ -106,6 +118,9 @@ def main():
     other_process.shutdown()
     header = ["depth", "precision", "stock (ms)", "ours (ms)", "against stock float32"]
     print_table([*header, "at equal precision", "share of the matrix-product peak"], rows)
+    if device.type == "cpu":
+        print()
+        compare_threads(arguments.depths, device, dtypes[-1])
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ def commands(page):
 def test_every_command_parses(page):
     parsers = typer.main.get_command(cli.app).commands
     for words in commands(page):
+        words = words[1:] if words[0].startswith("ISOTROPY_ICL_") else words
         if words[0] == "isotropy-icl":
             parsers[words[1]].make_context(words[1], words[2:])
         elif words[0] == "make":

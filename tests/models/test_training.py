@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import threading
 
 import numpy as np
 import pytest
@@ -57,6 +58,33 @@ def test_resuming_is_bit_exact(dtype, device):
     losses += [second.step(index) for index in range(4, 8)]
     torch.testing.assert_close(losses, expected, atol=0, rtol=0)
     torch.testing.assert_close(second.state(), whole.state(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("threads", ["2", "5"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "changes", [{}, {"depth": 1}, {"dropout": 0.0}, {"norm": "pre", "mask": "query"}], ids=str
+)
+def test_training_threads_change_no_bit(changes, dtype, threads, monkeypatch):
+    def train(threads):
+        monkeypatch.setenv("ISOTROPY_ICL_TRAINING_THREADS", threads)
+        model, callers = Transformer(dataclasses.replace(SMALL, **changes)), set()
+        model.readout.register_forward_hook(lambda *_: callers.add(threading.get_ident()))
+        trainer = Trainer(model, RECIPE, dtype)
+        return [trainer.step(index) for index in range(6)], trainer.state(), callers
+
+    *expected, callers = train("1")
+    assert callers == {threading.get_ident()}
+    *found, callers = train(threads)
+    assert callers - {threading.get_ident()}
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("value", ["0", "-2", "1.5", "many"])
+def test_a_bad_number_of_training_threads_is_named(value, monkeypatch):
+    monkeypatch.setenv("ISOTROPY_ICL_TRAINING_THREADS", value)
+    with pytest.raises(icl.InputError, match=f"ISOTROPY_ICL_TRAINING_THREADS .* not '{value}'"):
+        Trainer(Transformer(SMALL), RECIPE, torch.float32)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -42,5 +42,5 @@ class MicroBatches:
 def _training_threads() -> int:
     text = os.environ.get(_VARIABLE, "").strip() or "1"
     if not text.isdecimal() or int(text) < 1:
-        raise InputError(f"{_VARIABLE} must be a whole number of at least 1, not {text!r}")
+        raise InputError(f"{_VARIABLE} must be a whole number of at least 1, not {text!r}.")
     return int(text)

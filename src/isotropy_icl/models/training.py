@@ -133,43 +133,38 @@ class Trainer:
 
     def gradients(self, tokens: Tensor, labels: Tensor) -> Tensor:
         """Set the gradients of the batch's mean loss, and return that loss and the accuracy."""
-        self.model.zero_grad()
-        if not isinstance(self.model, Transformer):
-            loss, batch_scores = _score(self.model(tokens), labels, len(labels))
+        model = self.model
+        model.zero_grad()
+        if not isinstance(model, Transformer):
+            loss, scores = _score(model(tokens), labels, len(labels))
             loss.backward()
-            return batch_scores
+            return scores
         # Micro-batches keep a CPU's activations in cache. They share one fold of the weights.
-        folded = self.model.fold(tokens.dtype, self._drop.scale)
+        folded = model.fold(tokens.dtype, self._drop.scale)
         leaves = [{k: w.detach().requires_grad_() for k, w in layer.items()} for layer in folded]
         learned = [
             (i, k) for i, layer in enumerate(folded) for k in layer if layer[k].requires_grad
         ]
-        inputs = [leaves[i][k] for i, k in learned] + list(self._parameters.values())
+        # The norms and the read-out are not folded, so their gradients arrive directly.
+        weights = [*(leaves[i][k] for i, k in learned), *self._parameters.values()]
         on_cpu = self.device.type == "cpu"
         size = max(1, _CPU_MICRO_BATCH_TOKENS // tokens.shape[1]) if on_cpu else len(labels)
-        parts = list(zip(tokens.split(size), labels.split(size), strict=True))
-        model = self.model
+        parts, answers = tokens.split(size), labels.split(size)
 
         def differentiate(index: int, drop: Dropout) -> tuple[Tensor, Sequence[Tensor | None]]:
-            part, answers = parts[index]
-            loss, scores = _score(model.run(leaves, part, drop), answers, len(labels))
-            return scores, torch.autograd.grad(loss, inputs, allow_unused=True)
+            logits = model.run(leaves, parts[index], drop)
+            loss, scores = _score(logits, answers[index], len(labels))
+            return scores, torch.autograd.grad(loss, weights, allow_unused=True)
 
-        scores = []
-        for part_scores, gradients in self._micro_batches.map(
-            differentiate, len(parts), self._drop
-        ):
-            scores.append(part_scores)
-            for tensor, gradient in zip(inputs, gradients, strict=True):
-                if gradient is not None:
-                    tensor.grad = (
-                        gradient.contiguous() if tensor.grad is None else tensor.grad + gradient
-                    )
+        shares = []
+        for scores, gradients in self._micro_batches.map(differentiate, len(parts), self._drop):
+            shares.append(scores)
+            _accumulate(weights, gradients)
         torch.autograd.backward(
             [folded[i][k] for i, k in learned],
             [leaves[i][k].grad for i, k in learned],
         )
-        return torch.stack(scores).sum(dim=0)
+        return torch.stack(shares).sum(dim=0)
 
     def _capture(self, tokens: Tensor, labels: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
         """``gradients`` as a CUDA graph: one launch in place of hundreds of small ones."""
@@ -216,6 +211,14 @@ def _score(logits: Tensor, labels: Tensor, batch_size: int) -> tuple[Tensor, Ten
     loss = F.cross_entropy(logits, labels, reduction="sum") / batch_size
     accuracy = (logits.argmax(dim=1) == labels).sum() / batch_size
     return loss, torch.stack([loss.detach(), accuracy])
+
+
+def _accumulate(weights: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
+    """Not left to ``backward``, which would add in whatever order the threads finish."""
+    for weight, gradient in zip(weights, gradients, strict=True):
+        if gradient is not None:
+            # The fused AdamW kernel needs a gradient laid out as its weight is.
+            weight.grad = gradient.contiguous() if weight.grad is None else weight.grad + gradient
 
 
 @cache
