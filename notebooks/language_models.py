@@ -48,7 +48,7 @@ from isotropy_icl.experiments.llm import sample_contexts
 from isotropy_icl.experiments.llm_design import PAPER_MODELS, PROFILES
 from isotropy_icl.language import geometry, trends
 from isotropy_icl.site.chapter import Chapter
-from isotropy_icl.site.markup import literal
+from isotropy_icl.site.markup import listed, literal
 from isotropy_icl.theory.evidence import Check, Estimate, agrees, at_least, at_most
 
 chapter = Chapter(globals())
@@ -80,11 +80,6 @@ numbered = dict(enumerate(design.patterns, start=1))
 imbalanced = [number for number, counts in numbered.items() if counts[0] > counts[-1]]
 n_shown = table.groupby("model")["subset"].nunique()
 n_majority = design.n_classes - design.n_queried
-
-
-def listed(items):
-    *first, last = items
-    return f"{', '.join(first)} and {last}" if first else last
 
 
 def name_of(model):

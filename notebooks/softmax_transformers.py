@@ -34,8 +34,9 @@ from isotropy_icl import plots
 from isotropy_icl.experiments.transformer import EXPERIMENT
 from isotropy_icl.experiments.transformer_checkpoints import TrainedTransformer
 from isotropy_icl.experiments.transformer_protocol import frame_of, query_classes
-from isotropy_icl.experiments.transformer_report import LINEAR, Runs, listed, no_runs, plural
+from isotropy_icl.experiments.transformer_report import LINEAR, Runs, no_runs, plural
 from isotropy_icl.site.chapter import Chapter
+from isotropy_icl.site.markup import listed
 from isotropy_icl.theory.evidence import Estimate, agrees, at_least, every, falls, rises
 
 chapter = Chapter(globals())

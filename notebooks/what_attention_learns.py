@@ -34,15 +34,9 @@ from matplotlib.colors import CenteredNorm
 from isotropy_icl import plots
 from isotropy_icl.errors import unknown_name
 from isotropy_icl.experiments.transformer_protocol import frame_of
-from isotropy_icl.experiments.transformer_report import (
-    LINEAR,
-    Runs,
-    listed,
-    model_name,
-    no_runs,
-    plural,
-)
+from isotropy_icl.experiments.transformer_report import LINEAR, Runs, model_name, no_runs, plural
 from isotropy_icl.site.chapter import Chapter
+from isotropy_icl.site.markup import listed
 from isotropy_icl.theory.evidence import Estimate, agrees, at_least, every, falls
 
 chapter = Chapter(globals())

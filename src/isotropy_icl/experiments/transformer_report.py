@@ -16,6 +16,7 @@ from isotropy_icl.experiments.transformer import TransformerSettings, Transforme
 from isotropy_icl.experiments.transformer_protocol import frame_of
 from isotropy_icl.runs.experiment import Record
 from isotropy_icl.runs.plan import Results
+from isotropy_icl.site.markup import listed
 
 # Stands for linear attention where a model is named by its depth.
 LINEAR = 0
@@ -23,15 +24,6 @@ LINEAR = 0
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def listed(items: Iterable[object]) -> str:
-    """
-    >>> listed([1, 3, 5])
-    '1, 3 and 5'
-    """
-    *most, last = map(str, items)
-    return f"{', '.join(most)} and {last}" if most else last
 
 
 def model_name(n_classes: int, depth: int) -> str:

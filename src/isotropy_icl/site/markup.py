@@ -1,6 +1,7 @@
 """Small pieces of Markdown and HTML that notebooks, pages and the ledger share."""
 
 import re
+from collections.abc import Iterable
 from html import escape
 
 from isotropy_icl.site.claims import Claim, Verdict
@@ -18,6 +19,15 @@ def literal(text: object) -> str:
     line = " ".join(str(text).split())
     fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
     return f"{fence} {line} {fence}"
+
+
+def listed(items: Iterable[object]) -> str:
+    """
+    >>> listed([1, 3, 5])
+    '1, 3 and 5'
+    """
+    *most, last = map(str, items)
+    return f"{', '.join(most)} and {last}" if most else last
 
 
 def block(tag: str, attributes: str, *paragraphs: str) -> str:
