@@ -408,13 +408,18 @@ chapter.figure(
 def slopes(rows, column):
     """One for each run that has at least two ratios of counts."""
     by_run = rows.groupby(run_keys)
-    return np.array([np.polyfit(r.log_ratio, r[column], 1)[0] for _, r in by_run if len(r) > 1])
+    return [Estimate.slope(r.log_ratio, r[column]) for _, r in by_run if len(r) > 1]
 
 
-def spread(values):
-    if len(values) == 1:
-        return f"{values[0]:.2f} in the one run"
-    return f"from {values.min():.2f} to {values.max():.2f} in {len(values)} runs"
+def spread(fits):
+    ordered = sorted(fits, key=lambda fit: fit.value)
+    if len(fits) == 1:
+        return f"{ordered[0]:.2f} in the one run"
+    return f"from {ordered[0]:.2f} to {ordered[-1]:.2f} in {len(fits)} runs"
+
+
+def all_positive(fits):
+    return every([at_least(fit, 0) for fit in fits])
 
 
 head_slopes = slopes(gaps[gaps.positive], "head_gap")
@@ -423,10 +428,11 @@ chapter.claim(
     "log-count",
     "Section J.1.2, attention",
     r"In a positive diagonal head, a class's count adds about $\log S_k$ to the logarithm of its attention.",
-    check=agrees(head_slopes, 1, within=0.25) if len(head_slopes) else None,
+    check=every([agrees(fit, 1, within=0.25) for fit in head_slopes]) if head_slopes else None,
     evidence=rf"The slope of the gap against $\log(S_k/S_{{k^*}})$ is {spread(head_slopes)}. The formula, "
-    "which ignores the noise, gives 1, and we allow 0.25 either way."
-    if len(head_slopes)
+    "which ignores the noise, gives 1, and we allow 0.25 either way. Brackets are 95% intervals, "
+    "from the scatter of a run's dots about its line."
+    if head_slopes
     else nothing,
 )
 
@@ -449,14 +455,14 @@ for family, depths in families.items():
         f"Section J.1.2, {family} models' logits",
         f"The picture carries over to the output of a {family} transformer: more examples of a "
         "class raise its logit.",
-        check=at_least(np.concatenate([with_head, without]), 0) if found else None,
+        check=all_positive(with_head + without) if found else None,
         evidence=rf"The slope of the output's gap against $\log(S_k/S_{{k^*}})$ is {listed(found)}."
         if found
         else "No such run on record was tested with unequal counts.",
         correction=(
             "It does so in runs that have a positive first-layer head, as the paper's argument "
             "assumes. Others can favour small classes.",
-            at_least(with_head, 0),
+            all_positive(with_head),
         ),
     )
 
