@@ -51,6 +51,11 @@ def take_stock_step(*arguments):
     return stock_step(*arguments)()
 
 
+def steps_to_time(depth, device):
+    """Our tasks are drawn for many steps at once. Where that cost shows, time a whole cycle."""
+    return STEPS_A_DRAW if depth == 1 or device.type == "cuda" else 1
+
+
 def our_steps(depth, device, dtype, count, threads=1):
     os.environ["ISOTROPY_ICL_TRAINING_THREADS"] = str(threads)
     trainer = Trainer(Transformer(Architecture(N_CLASSES, depth=depth)).to(device), RECIPE, dtype)
@@ -70,7 +75,7 @@ def operations_in_products(depth):
 def compare_threads(depths, device, dtype):
     rows = []
     for depth in depths:
-        count = STEPS_A_DRAW if depth == 1 else 1
+        count = steps_to_time(depth, device)
         steps = [our_steps(depth, device, dtype, count, threads) for threads in (1, 2)]
         one, two = np.divide(median_seconds(*steps), count)
         rows.append([depth, f"{1e3 * one:.1f}", f"{1e3 * two:.1f}", f"{one / two:.1f}×"])
@@ -96,8 +101,7 @@ def main():
 
     rows = []
     for depth in arguments.depths:
-        # Our tasks are drawn for many steps at once. Where that cost shows, time a whole cycle.
-        count = STEPS_A_DRAW if depth == 1 or device.type == "cuda" else 1
+        count = steps_to_time(depth, device)
         ours = [our_steps(depth, device, dtype, count) for dtype in dtypes]
         stock = [partial(stock_step_there, depth, device, dtype) for dtype in dtypes]
         seconds = np.reshape(median_seconds(*stock, *ours, *products, repeats=3), (3, -1))
