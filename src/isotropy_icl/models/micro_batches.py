@@ -16,7 +16,7 @@ _VARIABLE = "ISOTROPY_ICL_TRAINING_THREADS"
 
 
 class MicroBatches:
-    """Torch's own threads split every product, which changes rounding and gains less."""
+    """Torch's own threads split every product, which can change rounding."""
 
     def __init__(self) -> None:
         threads = _training_threads()
