@@ -45,7 +45,7 @@ from scipy import stats
 from isotropy_icl import InputError, plots
 from isotropy_icl.experiments import llm_tables, load_results
 from isotropy_icl.experiments.llm import sample_contexts
-from isotropy_icl.experiments.llm_design import PAPER_MODELS, PROFILES
+from isotropy_icl.experiments.llm_design import PAPER_MODELS, PAPER_PATTERNS, PROFILES
 from isotropy_icl.language import geometry, trends
 from isotropy_icl.site.chapter import Chapter
 from isotropy_icl.site.markup import listed, literal
@@ -342,6 +342,23 @@ def gather(estimates):
     return Estimate(*np.array([(each.value, each.stderr) for each in estimates]).T, freedom)
 
 
+def against_paper(number, slopes):
+    """An interval that holds zero may still rule out an effect of the paper's size."""
+    if design.patterns != PAPER_PATTERNS:
+        return ""
+    ours = pd.DataFrame(
+        [(str(pattern), *map(float, slope.interval())) for pattern, slope in slopes.items()],
+        columns=["pattern", "low", "high"],
+    )
+    theirs = printed[printed["table"] == number].merge(ours)
+    outside = ~theirs["slope"].between(theirs["low"], theirs["high"])
+    return (
+        f" The paper's {len(theirs)} slopes for these patterns, in its own models, run from "
+        f"{theirs['slope'].min():+.3f} to {theirs['slope'].max():+.3f}. These intervals exclude "
+        f"{outside.sum()} of them."
+    )
+
+
 def claim_trend(number, data, outcome, compare, statement):
     for index, name in enumerate(models, start=1):
         parts = dict(list(data[data["model"] == name].groupby("pattern", sort=False)))
@@ -363,7 +380,7 @@ def claim_trend(number, data, outcome, compare, statement):
             f"In {name_of(name)}, among subsets of these classes, {statement}",
             check=check,
             evidence=f"Over {n_shown[name]} subsets the slope is {listed(measured)}, with 95% "
-            f"intervals.{reading[check.passed]}"
+            f"intervals.{reading[check.passed]}{'' if check.passed else against_paper(number, slopes)}"
             if slopes
             else "A slope needs an imbalanced pattern, and three subsets that differ in stable rank.",
         )
