@@ -225,6 +225,25 @@ def test_the_stock_kernels_that_a_gpu_uses_agree_too(tiny, monkeypatch):
     np.testing.assert_allclose(scores, Plain(tiny()).score(CONTEXT, QUERIES, LABELS), atol=1e-3)
 
 
+@pytest.mark.parametrize("blas", [False, True])
+@pytest.mark.parametrize("architecture", ["gpt2", "qwen2"])
+def test_both_cpu_kernels_agree_whichever_this_cpu_picks(tiny, monkeypatch, architecture, blas):
+    monkeypatch.setattr(kernels, "_blas_is_faster", lambda dtype: blas)
+    scores = icl.LabelScorer(tiny(architecture)).score(CONTEXT, QUERIES, LABELS)
+    expected = Plain(tiny(architecture)).score(CONTEXT, QUERIES, LABELS)
+    np.testing.assert_allclose(scores, expected, atol=1e-3)
+
+
+def test_the_blas_layer_is_a_linear_map_and_a_tanh_gelu():
+    generator = torch.Generator().manual_seed(0)
+    x, weight, bias = (torch.randn(*n, generator=generator) for n in [(2, 50, 8), (30, 8), (30,)])
+    layer = kernels.BlasLinear(weight, bias, torch.float32)
+    expected = torch.nn.functional.linear(x, weight, bias)
+    torch.testing.assert_close(layer(x), expected)
+    layer.gelu = True
+    torch.testing.assert_close(layer(x), torch.nn.functional.gelu(expected, approximate="tanh"))
+
+
 def test_bfloat16_on_a_cpu_that_lacks_it_is_widened(tiny, monkeypatch):
     monkeypatch.setattr(kernels, "_product_dtype", lambda dtype: torch.float32)
     scores = icl.LabelScorer(tiny("qwen2"), "bfloat16").score(CONTEXT, QUERIES, LABELS)
