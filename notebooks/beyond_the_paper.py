@@ -398,7 +398,7 @@ chapter.claim(
     "of the most imbalanced prompts, by a percentage point or more.",
     check=helps if plain else None,
     evidence=" ".join(
-        f"On {len(plain[name])} of the subsets, the accuracy of {names[name]} changes by "
+        f"Over {len(plain[name])} subsets, the accuracy of {names[name]} changes by "
         f"{gain[-1]:+.1f} points on those prompts, and by {gain[0]:+.1f} on balanced ones."
         for name, gain in gains.items()
     )

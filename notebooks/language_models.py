@@ -372,7 +372,8 @@ def claim_trend(number, data, outcome, compare, statement):
         reading = {
             True: " Whether geometry is the cause is a separate claim.",
             False: " This model shows the opposite of the paper's trend.",
-            None: " That is not enough to show the paper's trend in this model, or its opposite.",
+            None: " A verdict uses wider intervals, and those show neither the paper's trend in this "
+            "model nor its opposite.",
         }
         chapter.claim(
             "-".join([f"table-{number}-{index}", *re.findall("[a-z0-9]+", short[name].lower())]),
