@@ -29,8 +29,9 @@ def install(source, folder):
 def test_a_wheel_builds_the_book_from_any_folder(tmp_path):
     python("-m", "build", "--outdir", tmp_path, ROOT)  # through the source distribution
     package = install(next(tmp_path.glob("*.whl")), tmp_path / "où installé")
-    for path in [*source_files(ROOT), *(ROOT / "results").rglob("*.*")]:
+    for path in [*source_files(ROOT), *(ROOT / "results").glob("[!.]*/**/*.*")]:
         assert (package / "_bundled" / path.relative_to(ROOT)).read_bytes() == path.read_bytes()
+    assert not (package / "_bundled/results/.work").exists()  # left by `copy --to results`
 
     elsewhere = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(package.parent)}}
     found = python(
