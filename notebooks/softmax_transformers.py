@@ -245,7 +245,8 @@ for K, panel in zip(runs.class_counts, np.atleast_1d(axes), strict=True):
         for record, values in zip(runs.records(K, layers), runs.grid(K, layers), strict=True):
             panel.plot(numbers, values.mean(axis=1), linewidth=0.9, alpha=0.7, **style)
             run = {"n_classes": K, "depth": layers, "seed": record.unit.seed, "pattern": numbers}
-            rows.append(pd.DataFrame(run | {"accuracy": values.mean(axis=1)}))
+            run |= {"accuracy": values.mean(axis=1), "precision": record.provenance["precision"]}
+            rows.append(pd.DataFrame(run))
         if n_seeds := len(runs.records(K, layers)):
             panel.plot(
                 [], [], label=f"{plural(layers, 'layer')} ({plural(n_seeds, 'seed')})", **style
@@ -254,12 +255,15 @@ for K, panel in zip(runs.class_counts, np.atleast_1d(axes), strict=True):
         panel.legend(loc="lower left")
     else:
         no_runs(panel)
+precisions = sorted({record.provenance["precision"] for record in runs.transformer.records})
+mixed = f", and some in precision ({' or '.join(precisions)}; the CSV says which)"
 chapter.figure(
     figure,
     "each-run",
     caption="One line for each run: its accuracy under each pattern, averaged over the stable ranks. "
-    "Lines of one depth differ only in their seed. Where they part, training has found different ways "
-    "to solve balanced prompts; the [next chapter](what_attention_learns.ipynb) looks inside them.",
+    f"Lines of one depth differ in their seed{mixed if len(precisions) > 1 else ' alone'}. "
+    "Where they part, training has found different ways to solve balanced prompts; the "
+    "[next chapter](what_attention_learns.ipynb) looks inside them.",
     alt="Mean accuracy against label pattern, with one line for each trained transformer.",
     data=runs.joined(rows),
 )
