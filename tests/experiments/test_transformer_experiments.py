@@ -287,6 +287,13 @@ def test_todays_code_still_reproduces_the_shipped_records(name, precision, monke
     assert disagreements(name, results.records[0]) == []
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_every_shipped_record_belongs_to_the_recorded_profile(name):
+    """A changed default would orphan hours of runs, and leave the book's panels empty."""
+    plan = Plan.of(get_experiment(name), "recorded", {}, Store.at(shipped_root() / "results"))
+    assert not plan.other_records()
+
+
 def test_the_shipped_checkpoints_fit_in_ten_megabytes():
     first_seeds = [unit for unit in units_of("transformer", "recorded") if unit.checkpoint]
     weights = [Transformer(unit.architecture()).parameters() for unit in first_seeds]
