@@ -298,7 +298,22 @@ for name, subject, part, needed in [
 # How could a negative diagonal work? Such a head attends to the examples *least* like the query, and
 # collects their labels. The query's class is then the one that is missing. In linear attention the sign
 # is forced, because $W^V$ is fixed to copy labels. A transformer learns $W^V$ too, and can flip both.
-#
+
+# %% tags=["hide-input"]
+diagonal = extremes.assign(found=extremes.furthest > threshold)
+if not diagonal.found.all():
+    by_run = diagonal.groupby(["n_classes", "depth", "seed"]).found.any()
+    chapter.say(
+        f"""
+        A layer can also have no diagonal head of either sign, which is true of
+        {(~diagonal.found).sum()} of the {plural(len(diagonal), "layer")} on record. Nothing makes
+        *every* layer compare inputs: the residual stream carries them past one that does not. Taking
+        each run as a whole, some layer has a diagonal head in {by_run.sum()} of
+        {plural(len(by_run), "run")}.
+        """
+    )
+
+# %% [markdown]
 # ### Where the query looks
 
 # %% tags=["hide-input"]
