@@ -260,9 +260,10 @@ chapter.figure(
     data=heads,
 )
 
+run_keys = ["n_classes", "depth", "seed"]
 extremes = (
     heads.assign(size=heads.trace_ratio.abs(), matches=heads.own_class > 1 / heads.n_classes)
-    .groupby(["n_classes", "depth", "seed", "layer"])
+    .groupby([*run_keys, "layer"])
     .agg(highest=("trace_ratio", "max"), furthest=("size", "max"), matches=("matches", "any"))
     .reset_index()
 )
@@ -302,7 +303,7 @@ for name, subject, part, needed in [
 # %% tags=["hide-input"]
 diagonal = extremes.assign(found=extremes.furthest > threshold)
 if not diagonal.found.all():
-    by_run = diagonal.groupby(["n_classes", "depth", "seed"]).found.any()
+    by_run = diagonal.groupby(run_keys).found.any()
     chapter.say(
         f"""
         A layer can also have no diagonal head of either sign, which is true of
@@ -357,7 +358,6 @@ chapter.table(
 # query's class, which the formula puts at $\log(S_k/S_{k^*})$ minus the lead.
 
 # %% tags=["hide-input"]
-run_keys = ["n_classes", "depth", "seed"]
 best = first_layer.sort_values("trace_ratio").drop_duplicates(run_keys, keep="last")
 scores = [
     f"{score}_{what}" for score in ("model", "head", "predicted") for what in ("gap", "error")
