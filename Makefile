@@ -26,7 +26,9 @@ lab: $(INSTALLED)
 
 install: $(INSTALLED)
 
+# pip would compile on one core. Like pip, pass over the files that are written for another Python.
 $(INSTALLED): requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --requirement requirements.txt
+	$(BIN)/pip install --no-compile --requirement requirements.txt
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	touch $@
