@@ -288,10 +288,11 @@ def test_todays_code_still_reproduces_the_shipped_records(name, precision, monke
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_every_shipped_record_belongs_to_the_recorded_profile(name):
+def test_the_shipped_records_are_exactly_the_recorded_profile(name):
     """A changed default would orphan hours of runs, and leave the book's panels empty."""
     plan = Plan.of(get_experiment(name), "recorded", {}, Store.at(shipped_root() / "results"))
     assert not plan.other_records()
+    assert not plan.missing()
 
 
 def test_the_shipped_checkpoints_fit_in_ten_megabytes():
