@@ -9,11 +9,12 @@ import pytest
 from bs4 import BeautifulSoup
 
 from isotropy_icl._project import shipped_root
-from isotropy_icl.site.claims import PAPER_ITEMS, Verdict
+from isotropy_icl.chapter.claims import PAPER_ITEMS
 
 pytestmark = pytest.mark.book
 
 PAGES = re.findall(r"(?:file|root): (\S+)", (shipped_root() / "_toc.yml").read_text())
+CHAPTERS = [page.removeprefix("notebooks/") for page in PAGES if page.startswith("notebooks/")]
 STRAY = (
     r"\bnan\b|\bNaN\b|\[\s*,|\w+Warning\b|Loading weights|it/s\]|/tmp/|/home/|/root/|site-packages"
     rf"|{re.escape(str(shipped_root()))}|\$[^$\s][^$]*\$|\\[a-z]{{3,}}|\*\*\w"
@@ -67,7 +68,15 @@ def test_every_link_and_image_exists(site):
 def test_every_item_of_the_paper_has_a_verdict(site):
     claims = json.loads((site / "claims.json").read_text())["claims"]
     assert set(PAPER_ITEMS) - {claim["item"] for claim in claims} == set()
-    assert all(claim["evidence"] and claim["verdict"] in list(Verdict) for claim in claims)
+    assert [claim["name"] for claim in claims if not claim["evidence"]] == []
+
+
+@pytest.mark.parametrize("name", CHAPTERS)
+def test_verdicts_are_the_expected_ones(site, name):
+    """To change one, edit its file in verdicts/, and give the reason in the commit."""
+    claims = json.loads((site / "claims.json").read_text())["claims"]
+    found = {c["name"]: c["verdict"] for c in claims if f"/{name}.html#" in c["link"]}
+    assert found == json.loads((Path(__file__).parent / f"verdicts/{name}.json").read_text())
 
 
 def test_no_address_is_invented_and_no_local_path_leaks(site):
