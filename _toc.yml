@@ -34,6 +34,7 @@ parts:
       - file: manual/own-model-and-words
       - file: manual/command-line
       - file: manual/library
+      - file: manual/toolkit
       - file: manual/records
       - file: manual/limits
       - file: manual/benchmarks

@@ -35,11 +35,10 @@ from scipy import stats
 from scipy.optimize import brentq
 
 import isotropy_icl as icl
-from isotropy_icl import plots
-from isotropy_icl.experiments import llm_tables, load_results
-from isotropy_icl.site.chapter import Chapter
-from isotropy_icl.site.markup import literal
-from isotropy_icl.theory.evidence import Estimate, at_least, at_most, every
+from isotropy_icl.chapter import Chapter, literal, plots
+from isotropy_icl.experiments import load_results
+from isotropy_icl.experiments.llm import tables as llm_tables
+from isotropy_icl.stats import Estimate, at_least, at_most, every
 
 chapter = Chapter(globals(), n_tasks={"smoke": 10_000, "recorded": 50_000, "paper": 1_000_000})
 counts = sorted(counts, reverse=True)

@@ -39,10 +39,9 @@ import torch
 from scipy import stats
 
 import isotropy_icl as icl
-from isotropy_icl import plots
-from isotropy_icl.site.chapter import Chapter
+from isotropy_icl.chapter import Chapter, plots
+from isotropy_icl.stats import Estimate, agrees, at_least, at_most, every
 from isotropy_icl.tasks.haar import haar_frames
-from isotropy_icl.theory.evidence import Estimate, agrees, at_least, at_most, every
 from isotropy_icl.theory.moments import bilinear_variance
 
 chapter = Chapter(globals(), n_samples={"smoke": 6_000, "recorded": 30_000, "paper": 500_000})

@@ -39,9 +39,8 @@ from scipy.linalg import orth
 from scipy.optimize import minimize, nnls
 
 import isotropy_icl as icl
-from isotropy_icl import plots
-from isotropy_icl.site.chapter import Chapter
-from isotropy_icl.theory.evidence import Check, Estimate, agrees, at_least, at_most, falls
+from isotropy_icl.chapter import Chapter, plots
+from isotropy_icl.stats import Check, Estimate, agrees, at_least, at_most, falls
 
 chapter = Chapter(globals(), n_steps={"smoke": 10_000, "recorded": 100_000, "paper": 3_000_000})
 if n_steps < 100 or step_size <= 0:

@@ -40,10 +40,9 @@ import torch
 from matplotlib.ticker import LogLocator
 
 import isotropy_icl as icl
-from isotropy_icl import plots
-from isotropy_icl.site.chapter import Chapter
+from isotropy_icl.chapter import Chapter, plots
+from isotropy_icl.stats import Estimate, agrees, at_least, at_most
 from isotropy_icl.tasks.haar import haar_frames
-from isotropy_icl.theory.evidence import Estimate, agrees, at_least, at_most
 
 chapter = Chapter(globals(), n_sets={"smoke": 3, "recorded": 5, "paper": 20})
 dims = sorted(

@@ -42,14 +42,14 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from isotropy_icl import InputError, plots
-from isotropy_icl.experiments import llm_tables, load_results
-from isotropy_icl.experiments.llm import sample_contexts
-from isotropy_icl.experiments.llm_design import PAPER_MODELS, PAPER_PATTERNS, PROFILES
+from isotropy_icl import InputError
+from isotropy_icl.chapter import Chapter, listed, literal, plots
+from isotropy_icl.experiments import load_results
+from isotropy_icl.experiments.llm import tables as llm_tables
+from isotropy_icl.experiments.llm.experiment import sample_contexts
+from isotropy_icl.experiments.llm.settings import PAPER_MODELS, PAPER_PATTERNS, PROFILES
 from isotropy_icl.language import geometry, trends
-from isotropy_icl.site.chapter import Chapter
-from isotropy_icl.site.markup import listed, literal
-from isotropy_icl.theory.evidence import Check, Estimate, agrees, at_least, at_most
+from isotropy_icl.stats import Check, Estimate, agrees, at_least, at_most
 
 chapter = Chapter(globals())
 plt.rcParams["text.parse_math"] = False  # labels may be a user's own text

@@ -38,10 +38,9 @@ import torch
 from scipy.optimize import brentq
 
 import isotropy_icl as icl
-from isotropy_icl import plots
-from isotropy_icl.site.chapter import Chapter
+from isotropy_icl.chapter import Chapter, plots
+from isotropy_icl.stats import Estimate, agrees, at_least, at_most, every
 from isotropy_icl.tasks.haar import haar_frames
-from isotropy_icl.theory.evidence import Estimate, agrees, at_least, at_most, every
 
 chapter = Chapter(
     globals(),

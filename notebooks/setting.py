@@ -33,10 +33,9 @@ from scipy import stats
 from scipy.optimize import brentq
 
 import isotropy_icl as icl
-from isotropy_icl import plots
-from isotropy_icl.site.chapter import Chapter
+from isotropy_icl.chapter import Chapter, plots
+from isotropy_icl.stats import Estimate, agrees, at_least, at_most
 from isotropy_icl.tasks.haar import haar_frames
-from isotropy_icl.theory.evidence import Estimate, agrees, at_least, at_most
 
 chapter = Chapter(globals(), n_tasks={"smoke": 2_000, "recorded": 20_000, "paper": 200_000})
 n_classes = len(counts)

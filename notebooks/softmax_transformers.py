@@ -28,16 +28,14 @@ own_counts: list[int] = None  # a pattern of your own; the query is from its las
 # %% tags=["hide-input"]
 import numpy as np
 import pandas as pd
+from isotropy_icl.experiments.transformer_report import LINEAR, Runs, no_runs, plural
 
 import isotropy_icl as icl
-from isotropy_icl import plots
-from isotropy_icl.experiments.transformer import EXPERIMENT
-from isotropy_icl.experiments.transformer_checkpoints import TrainedTransformer
-from isotropy_icl.experiments.transformer_protocol import frame_of, query_classes
-from isotropy_icl.experiments.transformer_report import LINEAR, Runs, no_runs, plural
-from isotropy_icl.site.chapter import Chapter
-from isotropy_icl.site.markup import listed
-from isotropy_icl.theory.evidence import Estimate, agrees, at_least, every, falls, rises
+from isotropy_icl.chapter import Chapter, listed, plots
+from isotropy_icl.experiments.training.protocol import frame_of, query_classes
+from isotropy_icl.experiments.transformer.checkpoints import TrainedTransformer
+from isotropy_icl.experiments.transformer.experiment import EXPERIMENT
+from isotropy_icl.stats import Estimate, agrees, at_least, every, falls, rises
 
 chapter = Chapter(globals())
 runs = Runs.load(profile, device, results, settings, n_classes=n_classes, depth=depth, seeds=seeds)

@@ -31,10 +31,9 @@ from scipy import stats
 from scipy.optimize import brentq
 
 import isotropy_icl as icl
-from isotropy_icl import plots
-from isotropy_icl.site.chapter import Chapter
+from isotropy_icl.chapter import Chapter, plots
+from isotropy_icl.stats import Estimate, agrees, at_least, at_most, every, falls, rises
 from isotropy_icl.tasks.patterns import MINORITY_CLASSES
-from isotropy_icl.theory.evidence import Estimate, agrees, at_least, at_most, every, falls, rises
 
 chapter = Chapter(globals(), n_tasks={"smoke": 2_000, "recorded": 100_000, "paper": 2_000_000})
 n_classes = len(counts)

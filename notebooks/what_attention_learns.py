@@ -29,15 +29,13 @@ pull_back: str = "embedding"  # embedding or residual, for the trace ratios
 # %% tags=["hide-input"]
 import numpy as np
 import pandas as pd
+from isotropy_icl.experiments.transformer_report import LINEAR, Runs, model_name, no_runs, plural
 from matplotlib.colors import CenteredNorm
 
-from isotropy_icl import plots
+from isotropy_icl.chapter import Chapter, listed, plots
 from isotropy_icl.errors import unknown_name
-from isotropy_icl.experiments.transformer_protocol import frame_of
-from isotropy_icl.experiments.transformer_report import LINEAR, Runs, model_name, no_runs, plural
-from isotropy_icl.site.chapter import Chapter
-from isotropy_icl.site.markup import listed
-from isotropy_icl.theory.evidence import Estimate, agrees, at_least, every, falls
+from isotropy_icl.experiments.training.protocol import frame_of
+from isotropy_icl.stats import Estimate, agrees, at_least, every, falls
 
 chapter = Chapter(globals())
 if pull_back not in ("embedding", "residual"):

@@ -11,12 +11,14 @@ from pathlib import Path
 
 import pytest
 import typer
+from rehearsal import cells_of, rehearse
+from shape import shape_faults
 
 import isotropy_icl as icl
 from isotropy_icl import cli
 from isotropy_icl._project import shipped_root
 from isotropy_icl.experiments import get_experiment
-from isotropy_icl.experiments.llm_design import RECORDED_MODELS
+from isotropy_icl.experiments.llm.settings import RECORDED_MODELS
 from isotropy_icl.language import wordnet
 from isotropy_icl.runs import local
 
@@ -90,7 +92,7 @@ def follow(tmp_path, monkeypatch, real, capfd):
 
         monkeypatch.setattr(kind, "settings", tiny)
     monkeypatch.setattr(local, "usable_cores", lambda: 1)
-    monkeypatch.setattr(cli, "_stop_at_ctrl_c", lambda *_: None)
+    monkeypatch.setattr(cli.options, "stop_at_ctrl_c", lambda *_: None)
     monkeypatch.chdir(tmp_path)
     for name in ("words.csv", "my-words.csv"):
         shutil.copy(wordnet.TABLE, name)
@@ -139,3 +141,10 @@ def test_the_manual_of_ones_own_model_and_words(follow):
     assert "Your table" in Path("_build/html/notebooks/language_models.html").read_text()
     names = run_python("own-model-and-words.md", 0)
     assert names["scorer"].score(names["context"], ["hen ->"], names["labels"]).shape == (1, 2)
+
+
+def test_the_example_section_runs_and_keeps_the_rules():
+    (source,) = blocks(MANUAL / "add-a-chapter.md", "python")
+    found = rehearse(source, device="cpu")
+    assert found.verdicts == {"rank-helps": "holds"}
+    assert shape_faults(cells_of(source)) + found.figure_faults == []

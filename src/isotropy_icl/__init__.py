@@ -1,10 +1,13 @@
 """In-context multiclass classification: tasks, theory and experiments.
 
-The names in ``__all__`` are the public library. The subpackages are internal.
+The names in ``__all__`` are the public library, and those in ``chapter`` and ``stats`` are the
+notebooks' toolkit. The other subpackages are internal.
 """
 
 from importlib import import_module
 from typing import Any
+
+from isotropy_icl import _moved
 
 __version__ = "0.1.0"
 
@@ -20,13 +23,13 @@ _EXPORTS = {
     "NotSeparableError": "errors",
     "Rate": "theory.error_rates",
     "Tasks": "tasks.sampling",
-    "TrainedTransformer": "experiments.transformer_checkpoints",
+    "TrainedTransformer": "experiments.transformer.checkpoints",
     "check_assumptions": "theory.bounds",
     "error_rate": "theory.error_rates",
     "flat_spectrum": "tasks.spectra",
     "label_pattern": "tasks.patterns",
     "linear_attention": "models.linear_attention",
-    "load_transformer": "experiments.transformer_checkpoints",
+    "load_transformer": "experiments.transformer.checkpoints",
     "margin_moments": "theory.moments",
     "max_margin": "theory.max_margin",
     "power_law_spectrum": "tasks.spectra",
@@ -41,6 +44,8 @@ _EXPORTS = {
 }
 
 __all__ = sorted(_EXPORTS)
+
+_moved.install()
 
 
 def __getattr__(name: str) -> Any:

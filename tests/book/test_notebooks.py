@@ -5,7 +5,7 @@ import papermill
 import pytest
 
 from isotropy_icl._project import shipped_root
-from isotropy_icl.site.claims import PAPER_ITEMS
+from isotropy_icl.chapter.claims import PAPER_ITEMS
 from isotropy_icl.site.sources import read_notebooks
 
 NOTEBOOKS = read_notebooks(shipped_root())

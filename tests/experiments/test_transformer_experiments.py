@@ -10,14 +10,14 @@ import torch
 
 import isotropy_icl as icl
 from isotropy_icl._project import shipped_root
+from isotropy_icl._values import parse_assignments
 from isotropy_icl.errors import IclError, InputError
 from isotropy_icl.experiments import get_experiment, load_results
-from isotropy_icl.experiments.transformer_measures import head_table, point_rows
-from isotropy_icl.experiments.transformer_protocol import Point, frame_of, grid, tasks_at
-from isotropy_icl.experiments.transformer_report import LINEAR, Runs
+from isotropy_icl.experiments.training.protocol import Point, frame_of, grid, tasks_at
+from isotropy_icl.experiments.transformer.measures import head_table, point_rows
+from isotropy_icl.experiments.transformer.runs import LINEAR, Runs
 from isotropy_icl.models.transformer import Architecture, Transformer
 from isotropy_icl.runs import encoding
-from isotropy_icl.runs.overrides import parse_assignments
 from isotropy_icl.runs.plan import Plan
 from isotropy_icl.runs.store import Store
 from isotropy_icl.runs.verify import PlainContext
@@ -281,7 +281,7 @@ def test_a_missing_checkpoint_names_the_command_that_makes_it(tmp_path):
 def test_todays_code_still_reproduces_the_shipped_records(name, precision, monkeypatch):
     """Fails if a random stream changes, as in sample_tasks: that would orphan the recorded runs."""
     if precision == "float32":  # as on a CPU without bfloat16
-        module = "isotropy_icl.experiments.transformer_protocol"
+        module = "isotropy_icl.experiments.training.protocol"
         monkeypatch.setattr(f"{module}.fastest_dtype", lambda device: torch.float32)
     results = load_results(name, results=shipped_root() / "results")
     assert disagreements(name, results.records[0]) == []
@@ -311,9 +311,5 @@ def test_the_chapters_see_finished_runs_in_order_and_name_the_missing(tmp_path):
     expected = table.query("energy == 240").sort_values(["seed", "pattern", "stable_rank"])
     np.testing.assert_array_equal(runs.grid(5, LINEAR, energy=1).ravel(), expected.accuracy)
     assert runs.grid(5, 1).shape == (0, 5, 2)
-    assert runs.title(5, LINEAR) == "K = 5, linear (2 seeds)"
-    assert runs.account("recorded").endswith(
-        "1 seed of K = 5 with linear attention and 3 seeds of K = 5 with 1 layer."
-    )
     with pytest.raises(InputError, match="Did you mean 'steps'"):
         Runs.load("recorded", "cpu", tmp_path, {"step": 5})

@@ -12,8 +12,11 @@ from typer.testing import CliRunner
 import isotropy_icl as icl
 from isotropy_icl import cli
 from isotropy_icl._project import shipped_root
-from isotropy_icl.experiments import llm, llm_design, llm_tables, load_results
-from isotropy_icl.experiments.llm import EXPERIMENT
+from isotropy_icl.experiments import load_results
+from isotropy_icl.experiments.llm import experiment as llm
+from isotropy_icl.experiments.llm import settings as llm_design
+from isotropy_icl.experiments.llm import tables as llm_tables
+from isotropy_icl.experiments.llm.experiment import EXPERIMENT
 from isotropy_icl.language import wordnet
 from isotropy_icl.language.words import read_words
 from isotropy_icl.runs.plan import Plan
@@ -45,7 +48,7 @@ def study(tiny, word_file, tmp_path_factory):
     options = ["--model", tiny(), "--words", str(word_file), "--results", str(folder)]
     options += [f"--set={name}={value}" for name, value in settings.items()]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cli, "_stop_at_ctrl_c", lambda *_: None)
+        patch.setattr(cli.options, "stop_at_ctrl_c", lambda *_: None)
         printed = CliRunner().invoke(cli.app, ["run", "llm", "--workers", "1", *options])
     assert printed.exit_code == 0, printed.output
     overrides = {**settings, "models": tiny(), "words": word_file}

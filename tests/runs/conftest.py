@@ -59,7 +59,7 @@ def toy(monkeypatch):
     import toy_experiment
 
     monkeypatch.setattr(experiments, "NAMES", ("toy",))
-    monkeypatch.setitem(sys.modules, "isotropy_icl.experiments.toy", toy_experiment)
+    monkeypatch.setitem(sys.modules, "isotropy_icl.experiments.toy.experiment", toy_experiment)
     return toy_experiment.EXPERIMENT
 
 

@@ -9,15 +9,15 @@ import pandas as pd
 import pytest
 
 from isotropy_icl import cli
+from isotropy_icl._csv import to_csv
 from isotropy_icl.runs import encoding
-from isotropy_icl.runs.export import to_csv
 from isotropy_icl.runs.runner import run
 
 
 @pytest.fixture
 def icl(toy, inline, monkeypatch, capsys):
     """Run a command line in this process. Returns its exit status or error, and what it printed."""
-    monkeypatch.setattr(cli, "NAMES", ("toy",))
+    monkeypatch.setattr(cli.runs, "NAMES", ("toy",))
     monkeypatch.setattr(signal, "signal", lambda *_: None)
 
     def call(line):

@@ -113,7 +113,7 @@ if __name__ == "__main__":
     from isotropy_icl import experiments
 
     experiments.NAMES = ("toy",)
-    sys.modules["isotropy_icl.experiments.toy"] = toy_experiment
+    sys.modules["isotropy_icl.experiments.toy.experiment"] = toy_experiment
     from isotropy_icl.cli import main
 
     main()

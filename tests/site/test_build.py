@@ -28,10 +28,10 @@ word: str = "plain"
 # %%
 import sys, warnings
 import pandas as pd
-from isotropy_icl import plots
-from isotropy_icl.site.chapter import Chapter
-from isotropy_icl.site.markup import literal
-from isotropy_icl.theory.evidence import at_most
+from isotropy_icl.chapter import plots
+from isotropy_icl.chapter import Chapter
+from isotropy_icl.chapter import literal
+from isotropy_icl.stats import at_most
 
 chapter = Chapter(globals())
 warnings.warn("stray" + "warning")
@@ -154,7 +154,7 @@ def test_a_failure_is_named_and_keeps_the_last_good_site(built, tmp_path, additi
         ({"only": ["frist"]}, "'frist'. Did you mean 'first'"),
         ({"assignments": ["count=3"]}, "'count'. Did you mean 'counts'"),
         ({"assignments": ["counts=many"]}, "counts.*'many'"),
-        ({"assignments": ["counts"]}, "NAME=VALUE, not 'counts'"),
+        ({"assignments": ["counts"]}, "NAME=VALUE.*not 'counts'"),
         ({"assignments": ["profile=smoke"]}, "Use --profile"),
         ({"device": "cuda:99"}, "'cuda:99' was asked for"),
         ({"out": "book/out"}, "inside the book's sources"),

@@ -1,7 +1,8 @@
 import pytest
 
 import isotropy_icl as icl
-from isotropy_icl.site.parameters import read_value, with_values
+from isotropy_icl._values import read_value
+from isotropy_icl.site.parameters import with_values
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 
 import isotropy_icl as icl
-from isotropy_icl.theory.intervals import binomial_interval
+from isotropy_icl.stats import binomial_interval
 
 N = 60_000
 

@@ -1,4 +1,4 @@
-"""The long experiments. Each is a module here that exposes ``EXPERIMENT``."""
+"""The long experiments. Each is a folder here, whose ``experiment.py`` exposes ``EXPERIMENT``."""
 
 from collections.abc import Mapping
 from importlib import import_module
@@ -17,7 +17,7 @@ NAMES = ("transformer", "linear", "llm")
 def get_experiment(name: str) -> "Experiment[Any, Any]":
     if name not in NAMES:
         raise unknown_name("experiment", name, NAMES)
-    return import_module(f"{__name__}.{name}").EXPERIMENT
+    return import_module(f"{__name__}.{name}.experiment").EXPERIMENT
 
 
 def load_results(

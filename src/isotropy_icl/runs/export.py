@@ -6,23 +6,12 @@ from typing import Any
 import pandas as pd
 
 from isotropy_icl.errors import IclError
-from isotropy_icl.runs.experiment import Record
+from isotropy_icl.runs.experiment import Experiment, Record
 from isotropy_icl.runs.store import Store
 
 
-def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula, unless an apostrophe leads it."""
-    if not isinstance(cell, str):
-        return cell
-    cell = cell.replace("\r\n", "\n").replace("\r", "\n")  # the writer leaves a lone CR unquoted
-    return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-
-
-def to_csv(table: pd.DataFrame) -> str:
-    safe = table.copy()
-    for name in table.select_dtypes(exclude=["number", "bool"]):
-        safe[name] = table[name].astype(object).map(_as_text)
-    return safe.rename(columns=_as_text).to_csv(index=False, lineterminator="\n")
+def export_table(experiment: Experiment[Any, Any], records: Sequence[Record[Any]]) -> pd.DataFrame:
+    return experiment.table(records)
 
 
 def copy_records(experiment: str, records: Sequence[Record[Any]], target: Store) -> int:

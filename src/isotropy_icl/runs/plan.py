@@ -10,10 +10,10 @@ from typing import Any, Generic
 import pandas as pd
 
 from isotropy_icl._project import check_profile
+from isotropy_icl._values import apply_overrides
 from isotropy_icl.errors import IclError
 from isotropy_icl.runs import encoding
 from isotropy_icl.runs.experiment import Experiment, Record, S, U
-from isotropy_icl.runs.overrides import apply_overrides
 from isotropy_icl.runs.store import Store
 
 

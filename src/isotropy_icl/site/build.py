@@ -1,6 +1,5 @@
 """``isotropy-icl build``: execute the notebooks, stage a copy of the book, and render it."""
 
-import ast
 import os
 import re
 import shutil
@@ -15,12 +14,13 @@ from filelock import FileLock, Timeout
 
 from isotropy_icl._devices import resolve_device
 from isotropy_icl._project import check_profile
+from isotropy_icl._values import parse_assignments, read_value
 from isotropy_icl.errors import IclError, InputError, unknown_name
 from isotropy_icl.site import sources
 from isotropy_icl.site.execute import Executed, execute, own_kernel
 from isotropy_icl.site.ledger import write_ledger
 from isotropy_icl.site.pages import write_chapter, write_placeholder
-from isotropy_icl.site.parameters import read_value
+from isotropy_icl.site.parameters import declared_type
 from isotropy_icl.site.publish import foreign_files, replace_site
 
 _WORK = "isotropy-icl-work"
@@ -71,19 +71,15 @@ def _read_assignments(
     """Check each ``NAME=VALUE`` now, since papermill only warns about a name it does not know."""
     known = {name for notebook in notebooks for name in notebook.parameters} - set(reserved)
     values = {}
-    for assignment in assignments:
-        name, equals, text = assignment.partition("=")
-        if not equals:
-            raise InputError(f"--set takes NAME=VALUE, not {assignment!r}.")
+    for name, text in parse_assignments(assignments).items():
         if name in reserved:
-            raise InputError(f"Use --{name} in place of --set {assignment}.")
+            raise InputError(f"Use --{name} in place of --set {name}={text}.")
         if name not in known:
             raise unknown_name("parameter", name, sorted(known))
         for notebook in notebooks:
             if name in notebook.parameters:
-                # The annotation is the notebook's own code, which the build runs anyway.
-                read_value(name, text, eval(ast.unparse(notebook.parameters[name].annotation), {}))
-        values[name] = text
+                read_value(name, text, declared_type(notebook.parameters[name].annotation))
+        values[name] = str(text)
     return values
 
 

@@ -16,8 +16,8 @@ import nbformat
 import papermill
 from nbclient.exceptions import DeadKernelError
 
+from isotropy_icl.chapter.notebook import RECORD_KEY
 from isotropy_icl.errors import IclError
-from isotropy_icl.site.markup import RECORD_KEY
 from isotropy_icl.site.sources import Notebook, has_tag
 
 _KERNEL = "isotropy-icl-build"

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from isotropy_icl import __version__
 from isotropy_icl._devices import describe_hardware, resolve_device
-from isotropy_icl.site.claims import OURS, PAPER_ITEMS, Claim, Verdict
+from isotropy_icl.chapter.claims import OURS, PAPER_ITEMS, Claim, Verdict
+from isotropy_icl.site.cards import badge, claim_card
 from isotropy_icl.site.execute import Executed
-from isotropy_icl.site.markup import badge, claim_card
 from isotropy_icl.site.pages import EXTRA
 
 _PACKAGES = ("torch", "numpy", "scipy", "transformers", "papermill", "jupyter-book")

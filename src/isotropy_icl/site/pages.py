@@ -10,10 +10,11 @@ import nbformat
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
+from isotropy_icl.chapter.claims import Claim
+from isotropy_icl.chapter.notebook import RECORD_KEY
 from isotropy_icl.errors import IclError
-from isotropy_icl.site.claims import Claim
+from isotropy_icl.site.cards import block, claim_card
 from isotropy_icl.site.execute import PORTABLE_KERNEL, Executed, record_of
-from isotropy_icl.site.markup import RECORD_KEY, block, claim_card
 from isotropy_icl.site.parameters import with_values
 from isotropy_icl.site.sources import Notebook, has_tag
 
@@ -109,7 +110,8 @@ def _figure(record: dict[str, Any], wide: str, files: Path) -> str:
     name = record["name"]
     (files / f"{name}.png").write_bytes(base64.b64decode(wide))
     (files / f"{name}-narrow.png").write_bytes(base64.b64decode(record["narrow"]))
-    (files / f"{name}.csv").write_text(record["csv"], encoding="utf-8", newline="")
+    for kind in ("csv", "pdf"):
+        (files / f"{name}.{kind}").write_bytes(base64.b64decode(record[kind]))
     address = f"../downloads/{files.name}/{name}"
     picture = (
         f'<div><picture><source media="(max-width: 576px)" srcset="{address}-narrow.png">'

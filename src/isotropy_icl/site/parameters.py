@@ -1,39 +1,10 @@
-"""Notebook parameters: their declarations, and values that arrive as text."""
+"""A notebook's parameters cell: what it declares, and the cell again with other values."""
 
 import ast
-import json
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
-
-from isotropy_icl.errors import InputError
-
-
-def read_value(name: str, value: Any, annotation: Any) -> Any:
-    """``value`` as the declared type. Papermill's ``-p`` passes lists and booleans as text."""
-    # Any parameter may be None: papermill cannot read the annotation `int | None`.
-    if value is None or (isinstance(value, str) and value in ("None", "null")):
-        return None
-    readings = [value]
-    if isinstance(value, str):
-        for parse in (json.loads, ast.literal_eval, lambda text: json.loads(f"[{text}]")):
-            with suppress(ValueError, SyntaxError, TypeError):
-                readings.append(parse(value))
-        if annotation == list[str]:
-            readings.append([part.strip() for part in value.split(",")])
-    elif isinstance(value, int | float) and not isinstance(value, bool):
-        readings += [[value], str(value)]
-    adapter = TypeAdapter(annotation, config=ConfigDict(allow_inf_nan=False))
-    for reading in readings:
-        with suppress(ValidationError):
-            checked = adapter.validate_python(reading)
-            # Pydantic would take True for the number 1.
-            if not isinstance(reading, bool) or isinstance(checked, bool):
-                return checked
-    expected = annotation.__name__ if isinstance(annotation, type) else annotation
-    raise InputError(f"The parameter {name} must be of type {expected}, not {value!r}.")
+_TYPES = {kind.__name__: kind for kind in (bool, int, float, str, list, tuple, set, dict)}
 
 
 def declarations(source: str) -> dict[str, ast.AnnAssign]:
@@ -43,6 +14,26 @@ def declarations(source: str) -> dict[str, ast.AnnAssign]:
         for node in ast.parse(source).body
         if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)
     }
+
+
+def declared_type(annotation: ast.expr) -> Any:
+    """The type that an annotation names. What is not built in is left to the notebook to check.
+
+    >>> declared_type(ast.parse("list[tuple[int, ...]]", mode="eval").body)
+    list[tuple[int, ...]]
+    """
+    match annotation:
+        case ast.Name(name) if name in _TYPES:
+            return _TYPES[name]
+        case ast.Constant(value) if value in (None, ...):
+            return value
+        case ast.Tuple(parts):
+            return tuple(map(declared_type, parts))
+        case ast.Subscript(ast.Name("list" | "tuple" | "set" | "dict") as outer, inner):
+            return declared_type(outer)[declared_type(inner)]
+        case ast.BinOp(left, ast.BitOr(), right):
+            return declared_type(left) | declared_type(right)
+    return Any
 
 
 def with_values(source: str, values: Mapping[str, Any]) -> str:

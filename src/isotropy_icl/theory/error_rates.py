@@ -17,7 +17,7 @@ from isotropy_icl._checks import (
     whole_number,
 )
 from isotropy_icl._devices import Device, resolve_device
-from isotropy_icl.theory.intervals import binomial_interval
+from isotropy_icl.stats import binomial_interval
 from isotropy_icl.theory.logits import LogitSampler
 
 # Numbers in one block of tasks: within the cache on a CPU, enough to fill a GPU.

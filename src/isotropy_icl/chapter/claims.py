@@ -1,0 +1,86 @@
+"""A claim: what the paper says, what was measured, and the verdict that follows."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+
+from isotropy_icl.stats import Check
+
+# The paper's numbered items, in its own order.
+PAPER_ITEMS = (
+    "Definition 1",
+    *(f"Assumption {n}" for n in (2, 3, 4)),
+    *("Theorem 5", "Theorem 6", "Lemma 7", "Proposition 8"),
+    *("Assumption 9", "Assumption 10", "Theorem 11"),
+    *(f"Lemma {n}" for n in (12, 13, 14)),
+    "Definition 15",
+    *(f"Lemma {n}" for n in (16, 17, 18, 19, 20)),
+    *("Theorem 21", "Remark 22", "Remark 23"),
+    *("Table 1", "Figure 1", "Figure 2", "Figure 3", "Table 2", "Table 3"),
+)
+
+# The reference of a claim that is the book's own.
+OURS = "This book"
+
+
+class Verdict(StrEnum):
+    HOLDS = "holds"
+    CORRECTED = "holds with a correction"
+    FAILS = "does not hold"
+    INCONCLUSIVE = "inconclusive"
+    NOT_TESTED = "not tested"
+
+
+def judge(
+    as_stated: Check | None, as_corrected: Check | None = None, control: Check | None = None
+) -> Verdict:
+    """A correction counts only once the statement itself has been refuted.
+
+    A pass counts only if the same check does not also pass the ``control``, which is wrong.
+    """
+    if as_stated is None:
+        return Verdict.NOT_TESTED
+    if as_stated.passed is False and as_corrected is not None:
+        passed, success = as_corrected.passed, Verdict.CORRECTED
+    else:
+        passed, success = as_stated.passed, Verdict.HOLDS
+    if passed is None or (passed and control is not None and control.passed):
+        return Verdict.INCONCLUSIVE
+    return success if passed else Verdict.FAILS
+
+
+@dataclass(frozen=True)
+class Claim:
+    name: str
+    reference: str
+    statement: str
+    evidence: str
+    verdict: str
+    correction: str | None = None
+    decided_by: str | None = None
+    control: str | None = None
+    control_passed: bool | None = None
+    slip: bool = False
+
+    @property
+    def item(self) -> str | None:
+        """The numbered item that the reference starts with: ``Theorem 21`` in ``Theorem 21(3)``."""
+        start = re.match(r"\w+ \d+", self.reference)
+        return start[0] if start and start[0] in PAPER_ITEMS else None
+
+    def markdown(self) -> str:
+        """The statement and all that bears on it, as paragraphs."""
+        outcome = {
+            False: "the same check fails, as it should",
+            None: "the same check does not pass",
+            True: "the same check passes too, so a pass shows nothing",
+        }[self.control_passed]
+        undecided = self.verdict == Verdict.INCONCLUSIVE
+        parts = {
+            "Correction": self.correction,
+            "Why not" if self.verdict == Verdict.NOT_TESTED else "Evidence": self.evidence,
+            "Why undecided" if undecided else "Decided by": self.decided_by,
+            "Control": self.control and f"With {self.control}, {outcome}.",
+        }
+        details = [f"*{lead}.* {text}" for lead, text in parts.items() if text]
+        return "\n\n".join([self.statement, *details])

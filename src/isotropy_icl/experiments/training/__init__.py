@@ -1,0 +1,1 @@
+"""What the experiments that train a model share."""
