@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from isotropy_icl.runs.experiment import Experiment
     from isotropy_icl.runs.plan import Results
 
-NAMES = ("transformer", "linear", "llm")
+NAMES = ("transformer", "linear", "llm", "planted", "training_mix", "initialisation")
 
 
 def get_experiment(name: str) -> "Experiment[Any, Any]":
