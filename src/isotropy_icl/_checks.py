@@ -35,6 +35,14 @@ def whole_number(name: str, value: Any, low: int = 1, high: int | None = None) -
     return int(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    """Text such as "false" would count as true, so only truth values, 0 and 1 are taken."""
+    value = _plain(value)
+    if not (isinstance(value, int) and value in (0, 1)):
+        raise InputError(f"{name} must be True or False, not {reprlib.repr(value)}.")
+    return bool(value)
+
+
 def real_number(name: str, value: Any, low: float = 0.0, *, above: bool = False) -> float:
     value = _plain(value)
     if not (_is_real(value) and math.isfinite(value) and (value > low if above else value >= low)):
