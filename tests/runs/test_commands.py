@@ -120,7 +120,7 @@ def test_copy_takes_the_finished_units_of_the_profile_and_nothing_else(icl):
         ("run toy --profile papers", "Did you mean 'paper'"),
         ("run toy --set step=3", "Did you mean 'steps'"),
         ("run toy --set steps=many", "'steps' cannot be 'many'"),
-        ("run toy --model gpt2", "go with the experiment llm"),
+        ("run toy --model gpt2", "--model needs an experiment that has models"),
         ("status --set steps=3", "--set needs an experiment"),
         ("export toy --results typo", "No toy results for these settings in typo"),
         ("verify --results typo", "No records to verify in typo"),

@@ -32,11 +32,15 @@ AnyProfile = Annotated[
 ]
 Model = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME_OR_FOLDER", help="For llm: a Hugging Face model. May be repeated."),
+    typer.Option(metavar="NAME_OR_FOLDER", help="A Hugging Face model. May be repeated."),
 ]
 Words = Annotated[
     Path | None, typer.Option(metavar="FILE", help="For llm: a table of text and label.")
 ]
+
+
+def _has_setting(experiment: str, setting: str) -> bool:
+    return setting in type(get_experiment(experiment).settings("recorded")).model_fields
 
 
 def _overrides(
@@ -48,14 +52,14 @@ def _overrides(
     from isotropy_icl._values import parse_assignments
 
     overrides: dict[str, Any] = parse_assignments(assignments or [])
-    if (model or words) and experiment != "llm":
-        raise InputError("--model and --words go with the experiment llm.")
     if overrides and experiment is None:
         raise InputError(f"--set needs an experiment. Choose from: {', '.join(NAMES)}.")
-    if model:
-        overrides["models"] = model
-    if words:
-        overrides["words"] = words
+    for flag, setting, value in [("--model", "models", model), ("--words", "words", words)]:
+        if not value:
+            continue
+        if experiment is None or not _has_setting(experiment, setting):
+            raise InputError(f"{flag} needs an experiment that has {setting}, such as llm.")
+        overrides[setting] = value
     return overrides
 
 
