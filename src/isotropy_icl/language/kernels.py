@@ -19,10 +19,15 @@ _BLOCK = 64
 _GELU_SCALE = 2 * (2 / torch.pi) ** 0.5
 
 
+def available() -> bool:
+    """Whether this build of torch can run these on a CPU. They are fast at every precision."""
+    return _one_dnn_has(torch.float32)
+
+
 def speed_up(model: Any) -> "LastFeedForward":
     """Swap modules in place. The embeddings and the read-out stay as they are."""
     body = model.base_model
-    if model.device.type == "cpu" and _one_dnn_has(torch.float32):
+    if model.device.type == "cpu" and available():
         dtype = _product_dtype(model.dtype)
         linear = BlasLinear if _blas_is_faster(dtype) else PackedLinear
         for parent in list(body.modules()):

@@ -10,10 +10,22 @@ from typing import Any
 import torch
 import transformers
 
+from isotropy_icl._devices import Device, resolve_device
 from isotropy_icl.errors import IclError, InputError, unknown_name
+from isotropy_icl.language import kernels
 from isotropy_icl.language.folders import WEIGHT_SUFFIXES, fingerprint
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def fast_dtype(dtype: str, device: Device) -> str:
+    """``dtype``, or a finer precision where the device would only emulate it."""
+    target = resolve_device(device)
+    if target.type == "cpu":
+        return dtype if kernels.available() else "float32"
+    with torch.cuda.device(target):
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    return "float16" if dtype == "bfloat16" and not native else dtype
 
 
 def load_config(name: str) -> Any:
