@@ -42,3 +42,28 @@ def test_gradients_reach_the_weight():
 def test_a_weight_of_the_wrong_shape_is_named():
     with pytest.raises(icl.InputError, match=r"\(4, 5\), but must be \(5, 5\)"):
         icl.linear_attention(draw(), np.ones((4, 5)))
+
+
+@pytest.mark.parametrize("literal", [False, True])
+@pytest.mark.parametrize("scale", [1e40, 1e38, 1e-60])
+def test_a_weight_beyond_float32_is_refused_there_and_right_in_float64(scale, literal):
+    weight = scale * np.eye(5)
+    with pytest.raises(icl.InputError, match="float32"):
+        icl.linear_attention(icl.sample_tasks([30, 20], [1, 1], 5), weight, literal=literal)
+    found = icl.linear_attention(draw(), weight, literal=literal)
+    torch.testing.assert_close(found / scale, icl.linear_attention(draw()))
+
+
+def test_the_identity_is_never_built():
+    tasks = icl.sample_tasks([3, 2], [1, 1], dim=300_000, n_tasks=1, dtype=torch.float64)
+    torch.testing.assert_close(icl.linear_attention(tasks)[0], tasks.inputs[0] @ tasks.query[0] / 2)
+
+
+def test_bad_arguments_are_named():
+    for model in (icl.linear_attention, icl.nearest_mean):
+        with pytest.raises(icl.InputError, match="not NoneType"):
+            model(None)
+    with pytest.raises(icl.InputError, match="literal must be True or False, not 'false'"):
+        icl.linear_attention(draw(), literal="false")
+    with pytest.raises(icl.InputError, match="shuffle_classes must be True or False"):
+        icl.sample_tasks([3, 2], [1, 1], 4, shuffle_classes="false")

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import isotropy_icl as icl
 from isotropy_icl.models import training
-from isotropy_icl.models.linear_model import LinearAttention, nearest_mean_logits
+from isotropy_icl.models.linear_model import LinearAttention
 from isotropy_icl.models.training import Recipe, Trainer, as_tokens
 from isotropy_icl.models.transformer import Architecture, Transformer
 
@@ -149,4 +149,4 @@ def test_nearest_mean_agrees_with_scikit_learn():
         NearestCentroid().fit(x.numpy(), y.numpy()).predict(query[None].numpy())[0]
         for x, y, query in zip(tasks.inputs, tasks.labels, tasks.query, strict=True)
     ]
-    np.testing.assert_array_equal(nearest_mean_logits(tasks).argmax(dim=1), expected)
+    np.testing.assert_array_equal(icl.nearest_mean(tasks).argmax(dim=1), expected)

@@ -2,9 +2,11 @@
 
 import torch
 
-from isotropy_icl._checks import Numbers, as_weight
+from isotropy_icl._checks import Numbers, as_weight, flag
 from isotropy_icl._devices import require_memory
-from isotropy_icl.tasks.sampling import Tasks
+from isotropy_icl._torch import torch_defaults
+from isotropy_icl.errors import InputError
+from isotropy_icl.tasks.batch import Tasks, as_tasks, within_range
 
 
 def prompt_matrix(tasks: Tasks) -> torch.Tensor:
@@ -26,12 +28,14 @@ def self_attention(
 
 
 def reduced_logits(
-    signals: torch.Tensor, query: torch.Tensor, weight: torch.Tensor
+    signals: torch.Tensor, query: torch.Tensor, weight: torch.Tensor | None
 ) -> torch.Tensor:
     """``[task, class]``: μ̂ₖᵀ W x, differentiable and unchecked."""
-    return (signals @ (query @ weight.mT)[..., None])[..., 0]
+    probe = query if weight is None else query @ weight.mT
+    return (signals @ probe[..., None])[..., 0]
 
 
+@torch_defaults()
 def linear_attention(
     tasks: Tasks, weight: Numbers | None = None, *, literal: bool = False
 ) -> torch.Tensor:
@@ -41,24 +45,29 @@ def linear_attention(
     :param literal: compute the masked product on the prompt matrix E instead. It gives the same
         logits, more slowly.
     """
-    n_tasks, n_examples, dim = tasks.inputs.shape
-    if weight is None:
-        matrix = torch.eye(dim)
-    else:
-        matrix = torch.from_numpy(as_weight(weight, dim))
-        if isinstance(weight, torch.Tensor):
-            matrix = weight  # keeps the gradient
-    matrix = matrix.to(tasks.query)
-    if not literal:
-        return reduced_logits(tasks.signal_vectors(), tasks.query, matrix)
+    query = as_tasks(tasks).query
+    matrix = None
+    if weight is not None:
+        checked = torch.from_numpy(as_weight(weight, query.shape[1]))
+        matrix = (weight if isinstance(weight, torch.Tensor) else checked).to(query)
+        if checked.any() and matrix.abs().max() < torch.finfo(query.dtype).tiny:
+            raise InputError(f"weight is too small for {query.dtype}. Scale it up.")
+    if flag("literal", literal):
+        return within_range(_literal_logits(tasks, matrix))
+    return within_range(reduced_logits(tasks.signal_vectors(), query, matrix))
 
+
+def _literal_logits(tasks: Tasks, weight: torch.Tensor | None) -> torch.Tensor:
+    n_tasks, n_examples, dim = tasks.inputs.shape
+    query = tasks.query
     width = dim + tasks.n_classes
     require_memory(
-        (4 * n_tasks * width * (n_examples + width) + n_examples**2) * matrix.element_size(),
+        (4 * n_tasks * width * (n_examples + width) + n_examples**2) * query.element_size(),
         f"The literal product for {tasks!r}",
-        matrix.device,
+        query.device,
     )
-    unit = torch.eye(tasks.n_classes).to(matrix)
+    matrix = torch.eye(dim).to(query) if weight is None else weight
+    unit = torch.eye(tasks.n_classes).to(query)
     value = torch.block_diag(torch.zeros_like(matrix), unit)
     key_query = torch.block_diag(matrix, torch.zeros_like(unit))
     return self_attention(prompt_matrix(tasks), value, key_query)[:, dim:, -1]

@@ -1,10 +1,9 @@
-"""Section 2.1's linear attention as a model to train, and the baseline that needs no training."""
+"""Section 2.1's linear attention as a model to train."""
 
 import torch
 from torch import Tensor, nn
 
 from isotropy_icl.models.linear_attention import reduced_logits
-from isotropy_icl.tasks.sampling import Tasks
 
 
 class LinearAttention(nn.Module):
@@ -19,16 +18,3 @@ class LinearAttention(nn.Module):
         dim = len(self.weight)
         inputs, labels, query = tokens[:, :-1, :dim], tokens[:, :-1, dim:], tokens[:, -1, :dim]
         return reduced_logits(labels.mT @ inputs / inputs.shape[1], query, self.weight)
-
-
-def nearest_mean_logits(tasks: Tasks) -> Tensor:
-    """``[task, class]``: minus the squared distance from the query to each class's mean."""
-    counts = class_counts(tasks)
-    means = tasks.signal_vectors() * (tasks.labels.shape[1] / counts.clamp(min=1))[..., None]
-    distances = (means - tasks.query[:, None]).square().sum(dim=2)
-    return -distances.masked_fill(counts == 0, torch.inf)
-
-
-def class_counts(tasks: Tasks) -> Tensor:
-    """``[task, class]``: Sₖ, which differs between tasks when the classes are shuffled."""
-    return nn.functional.one_hot(tasks.labels, tasks.n_classes).sum(dim=1)

@@ -1,6 +1,4 @@
-"""Definition 1: a batch of in-context classification tasks."""
-
-from dataclasses import dataclass
+"""Drawing tasks from Definition 1."""
 
 import torch
 
@@ -10,57 +8,19 @@ from isotropy_icl._checks import (
     as_dim,
     as_query_classes,
     as_spectrum,
+    flag,
     seeded_generator,
     whole_number,
 )
 from isotropy_icl._devices import Device, require_memory, resolve_device
+from isotropy_icl._torch import torch_defaults
 from isotropy_icl.errors import InputError
+from isotropy_icl.tasks.batch import BLOCK_NUMBERS
+from isotropy_icl.tasks.batch import Tasks as Tasks
 from isotropy_icl.tasks.haar import sample_centers
 
-# Tasks are drawn in blocks of about this many numbers, so temporaries stay small.
-_BLOCK_NUMBERS = 2**22
 
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Tasks:
-    """A batch of prompts, each with one query. ``len(tasks)`` is the number of tasks."""
-
-    inputs: torch.Tensor
-    """``[task, example, dim]``"""
-    labels: torch.Tensor
-    """``[task, example]`` of class indices"""
-    query: torch.Tensor
-    """``[task, dim]``"""
-    query_label: torch.Tensor
-    """``[task]``"""
-    centers: torch.Tensor
-    """``[task, class, dim]``"""
-
-    def __len__(self) -> int:
-        return len(self.query)
-
-    def __repr__(self) -> str:
-        n_tasks, n_examples, dim = self.inputs.shape
-        return f"Tasks({n_tasks=}, {n_examples=}, n_classes={self.n_classes}, {dim=})"
-
-    @property
-    def n_classes(self) -> int:
-        """The number of classes, K."""
-        return self.centers.shape[1]
-
-    def signal_vectors(self, dtype: torch.dtype | None = None) -> torch.Tensor:
-        r"""``[task, class, dim]``: :math:`\hat\mu_k`, each class's sum over the prompt length."""
-        signals = self.inputs.new_empty(self.centers.shape, dtype=dtype)
-        classes = torch.arange(self.n_classes, device=self.labels.device)[:, None]
-        block = max(1, _BLOCK_NUMBERS // self.inputs[0].numel())
-        # A product, since scattered additions on a GPU are not repeatable.
-        for start in range(0, len(self), block):
-            rows = slice(start, start + block)
-            membership = (self.labels[rows, None, :] == classes).to(signals.dtype)
-            signals[rows] = membership @ self.inputs[rows].to(signals.dtype)
-        return signals.div_(self.labels.shape[1])
-
-
+@torch_defaults()
 def sample_tasks(
     spectrum: Numbers,
     counts: Numbers,
@@ -97,14 +57,15 @@ def sample_tasks(
     dim = as_dim(dim, n_classes)
     n_tasks = whole_number("n_tasks", n_tasks)
     query_classes = as_query_classes(query_class, n_classes)
-    if dtype not in (torch.float32, torch.float64):
+    shuffle_classes = flag("shuffle_classes", shuffle_classes)
+    if dtype is not torch.float32 and dtype is not torch.float64:
         raise InputError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
     device = resolve_device(device)
     generator = seeded_generator(seed, device)
 
     n_examples = int(sizes.sum())
     task_numbers = (n_examples + n_classes + 1) * dim
-    block = min(n_tasks, max(1, _BLOCK_NUMBERS // task_numbers))
+    block = min(n_tasks, max(1, BLOCK_NUMBERS // task_numbers))
     require_memory(
         (n_tasks + 4 * block) * task_numbers * dtype.itemsize + 16 * n_tasks * (n_examples + 2),
         f"Sampling n_tasks={n_tasks} with {n_examples} examples each in dim={dim}",
@@ -129,4 +90,4 @@ def sample_tasks(
         centers[rows] = sample_centers(singular_values, dim, size, generator)
         inputs[rows] += centers[rows][task[:, None], labels[rows]]
         query[rows] += centers[rows][task, query_label[rows]]
-    return Tasks(inputs, labels, query, query_label, centers)
+    return Tasks.unchecked(inputs, labels, query, query_label, centers)

@@ -17,8 +17,9 @@ from isotropy_icl.experiments.training.protocol import (
     tasks_at,
 )
 from isotropy_icl.experiments.training.settings import TrainingSettings, TrainingUnit
+from isotropy_icl.models.baselines import nearest_mean
 from isotropy_icl.models.inspection import trace_ratio
-from isotropy_icl.models.linear_model import LinearAttention, nearest_mean_logits
+from isotropy_icl.models.linear_model import LinearAttention
 from isotropy_icl.runs.experiment import Record, Result
 
 _DIGITS = 5
@@ -86,7 +87,7 @@ class LinearExperiment(TrainingExperiment[LinearSettings, LinearUnit]):
         tasks = tasks_at(unit, point)
         row = {
             "accuracy": accuracy_of(logits_of(model, tasks), tasks),
-            "nearest_mean_accuracy": accuracy_of(nearest_mean_logits(tasks), tasks),
+            "nearest_mean_accuracy": accuracy_of(nearest_mean(tasks), tasks),
         }
         return {"grid": [row]}
 

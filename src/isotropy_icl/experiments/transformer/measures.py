@@ -20,7 +20,6 @@ from isotropy_icl.models.inspection import (
     query_scores,
     trace_ratio,
 )
-from isotropy_icl.models.linear_model import class_counts
 from isotropy_icl.models.transformer import Transformer
 from isotropy_icl.tasks.sampling import Tasks
 
@@ -82,8 +81,9 @@ def point_rows(model: Transformer, tasks: Tasks) -> tuple[Row, list[Row]]:
     weights = input_weights(model)[0]
     head = int(trace_ratio(weights).argmax())
     parts = [next(query_scores(model, part))[:, head] for part in token_blocks(model, tasks)]
-    counts = class_counts(tasks)
+    counts = tasks.class_counts()
     own = F.one_hot(tasks.query_label, tasks.n_classes).bool()
+    assert tasks.centers is not None
     overlaps = (tasks.centers @ weights[head] @ tasks.centers[own][..., None])[..., 0]
     scores = {
         "model": logits_of(model, tasks),
