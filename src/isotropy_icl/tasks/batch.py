@@ -118,7 +118,7 @@ class Tasks:
 def as_tasks(tasks: Any) -> Tasks:
     if not isinstance(tasks, Tasks):
         raise InputError(
-            f"tasks must be Tasks, from sample_tasks or your own arrays, not {type(tasks).__name__}."
+            f"tasks must be Tasks, such as sample_tasks gives, not {type(tasks).__name__}."
         )
     return tasks
 
