@@ -11,6 +11,12 @@ from isotropy_icl.language.words import read_words
 
 CLEAN = 'text,label\nnull,code\nNA,code\n007,code\ncrème brûlée,food\n"salt, fine",food\n'
 EXPECTED = {"code": ["007", "NA", "null"], "food": ["crème brûlée", "salt, fine"]}
+MARKDOWN = "| **text** | label |\n|:---|---:|\n" + "".join(
+    f"| {word} | {label} |\n" for label in EXPECTED for word in EXPECTED[label]
+)
+RUSSIAN = "text,label\nкошка,животное\nсобака,животное\nроза,растение\nдуб,растение\n"
+
+pytestmark = pytest.mark.filterwarnings("error")
 
 
 def split_by(delimiter):
@@ -21,9 +27,9 @@ def split_by(delimiter):
 def read(tmp_path_factory):
     path = tmp_path_factory.mktemp("words") / "mine.csv"
 
-    def read(content):
+    def read(content, encoding=None):
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_words(path)
+        return read_words(path, encoding)
 
     return read
 
@@ -35,10 +41,12 @@ def read(tmp_path_factory):
         split_by(";"),
         split_by("\t").replace('"', ""),
         "sep=;\n" + split_by(";"),
-        *(
-            CLEAN.encode(name)
-            for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
-        ),
+        *(CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")),
+        *(CLEAN.encode(name) for name in ("utf-32", "utf-32-le", "utf-32-be")),
+        MARKDOWN,
+        f"```csv\n{CLEAN}```\n",
+        MARKDOWN.replace("| ", "", 1).replace("\n| ", "\n").replace(" |\n", "\n"),
+        CLEAN.replace("text,label", "sentence,label"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("text,label", "Word,CLASS"),
@@ -70,13 +78,55 @@ def test_every_way_of_saving_gives_the_same_words(read, content):
         ("text,label\n", "0 different labels"),
         ("text,label\n" + "".join(f"w{i},{i}\n" for i in range(501)), "501 different labels"),
         (b"PK\x03\x04\x14\x00\x06\x00", "workbook"),
-        (CLEAN.encode() + "café,food".encode("cp1252"), "not text in one encoding"),
+        (CLEAN + '"moss,plant\nfern,plant\noak,plant\nruler 12",code\n', "line 7: .* to line 10"),
+        (CLEAN + '"moss, plant\n\nfern, plant\nruler 12", code\n', "line 7: .* to line 10"),
+        (CLEAN + '"tea, food\nruler 12", code\n', "line 7: .* to line 8"),
+        ('label;text\nplant;"moss\nanimal;hen\ntool;ruler 12"\n', "line 2: .* to line 4"),
     ],
     ids=lambda value: str(value)[-20:],
 )
 def test_an_ambiguous_file_is_refused_with_its_cause(read, content, message):
     with pytest.raises(InputError, match=f"mine.csv.*{message}"):
         read(content)
+
+
+@pytest.mark.parametrize("text", ["Well, yes\nand no", "Dear Jo,\n\nhello", "a, b\nc, d\ne"])
+def test_prose_may_run_over_several_lines(read, text):
+    assert " ".join(text.split()) in read(f'{CLEAN}"{text}",food\n')["food"]
+
+
+def test_markdown_has_no_quoting(read):
+    found = read(MARKDOWN + '| "moss | plant |\n| a \\| b | plant |\n| 12" | plant |\n')
+    assert found == EXPECTED | {"plant": ['"moss', '12"', "a | b"]}
+
+
+@pytest.mark.parametrize("word", ["café", "Müller", "piñata", "maçã", "œuf", "€5", "it’s", "À"])
+def test_a_small_western_file_is_read_with_one_warning(read, word):
+    content = f"text,label\n{word},food\nlion,animal\nsea otter,animal\n{word} 2,food\n"
+    with pytest.warns(UserWarning, match=f"read as cp1252, which gives '{word}'") as caught:
+        assert read(content.encode("cp1252"))["food"] == [word, f"{word} 2"]
+    assert len(caught) == 1
+
+
+def test_a_russian_file_is_read_as_russian(read):
+    with pytest.warns(UserWarning, match="read as cp1251, which gives 'кошка'"):
+        assert read(RUSSIAN.encode("cp1251")) == read(RUSSIAN)
+
+
+@pytest.mark.parametrize("word", ["лев", "€5", "猫", "a\u200db", "😀", "語;é'=語"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_small_unicode_file_is_never_taken_for_a_code_page(read, word, encoding):
+    assert read(f"text,label\n{word},x\nlion,y\n".encode(encoding))["x"] == [word]
+
+
+def test_a_named_encoding_is_obeyed(read):
+    polish = "text,label\nżółw,zwierzę\nróża,kwiat\n"
+    assert read(polish.encode("cp1250"), "cp1250") == read(polish.encode("utf-8-sig"), "utf-8")
+    with pytest.raises(InputError, match="not text in utf-8"):
+        read(polish.encode("cp1250"), "utf-8")
+    for name in ("klingon", "hex"):
+        with pytest.raises(InputError, match=f"Unknown encoding '{name}'"):
+            read(polish, name)
 
 
 def test_missing_and_oversized_files(read, tmp_path, monkeypatch):
