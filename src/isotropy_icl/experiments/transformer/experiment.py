@@ -1,7 +1,7 @@
 """Appendix J.1: softmax transformers across stable rank, label imbalance and depth."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
@@ -21,7 +21,7 @@ from isotropy_icl.experiments.transformer.measures import head_table, input_weig
 from isotropy_icl.models.inspection import trace_ratio
 from isotropy_icl.models.training import fastest_dtype
 from isotropy_icl.models.transformer import Architecture, Transformer
-from isotropy_icl.runs.experiment import Comparison, Context, Record, Result, Settings
+from isotropy_icl.runs.experiment import Comparison, Context, Record, Result, S, Settings
 
 
 class _Network(Settings):
@@ -62,63 +62,58 @@ class TransformerUnit(TrainingUnit, _Network):
         return Architecture(**{k: getattr(self, k) for k in Architecture.__dataclass_fields__})
 
 
-class TransformerExperiment(TrainingExperiment[TransformerSettings, TransformerUnit]):
-    """Its records also hold ``key_query``, ``heads`` and ``pairs``: see transformer_measures."""
+U = TypeVar("U", bound=TransformerUnit)
 
-    name = "transformer"
-    revision = 1
-    unit_type = TransformerUnit
-    table_settings = ("n_classes", "depth", "seed", "steps")
-    table_measures = ("accuracy", "corrected_accuracy", "head_accuracy", "predicted_accuracy")
+SMOKE = {
+    "depth": (1, 2),
+    "seeds": 2,
+    "max_deep_seeds": 1,
+    "width": 32,
+    "feedforward": 32,
+    "examples_per_class": 3,
+    "dim": 10,
+    "steps": 250,
+    "batch_size": 64,
+    "learning_rate": 6e-3,
+    "precision": "float32",
+    "test_tasks": 100,
+    "stable_ranks": (1.5, 2.5, 3.5),
+}
 
-    def settings(self, profile: str) -> TransformerSettings:
-        if profile == "smoke":
-            return TransformerSettings(
-                depth=(1, 2),
-                seeds=2,
-                max_deep_seeds=1,
-                width=32,
-                feedforward=32,
-                examples_per_class=3,
-                dim=10,
-                steps=250,
-                batch_size=64,
-                learning_rate=6e-3,
-                precision="float32",
-                test_tasks=100,
-                stable_ranks=(1.5, 2.5, 3.5),
-            )
-        return TransformerSettings(max_deep_seeds=3 if profile == "recorded" else None)
 
-    def units(self, settings: TransformerSettings) -> Sequence[TransformerUnit]:
-        network = {name: getattr(settings, name) for name in _Network.model_fields}
-        deep_seeds = settings.max_deep_seeds or settings.seeds
-        units = [
-            TransformerUnit(
-                **fields, **network, depth=depth, checkpoint=seed < settings.checkpoint_seeds
-            )
-            for fields in settings.unit_fields()
-            for depth in settings.depth
-            if (seed := fields["seed"]) < deep_seeds or depth == 1
-        ]
-        # The quick models first, then a seed of every deep model before the next seed of any.
-        return sorted(units, key=lambda u: (u.depth > 1, u.seed, u.depth, u.n_classes))
+def transformer_units(settings: TransformerSettings) -> list[TransformerUnit]:
+    network = {name: getattr(settings, name) for name in _Network.model_fields}
+    deep_seeds = settings.max_deep_seeds or settings.seeds
+    units = [
+        TransformerUnit(
+            **fields, **network, depth=depth, checkpoint=seed < settings.checkpoint_seeds
+        )
+        for fields in settings.unit_fields()
+        for depth in settings.depth
+        if (seed := fields["seed"]) < deep_seeds or depth == 1
+    ]
+    # The quick models first, then a seed of every deep model before the next seed of any.
+    return sorted(units, key=lambda u: (u.depth > 1, u.seed, u.depth, u.n_classes))
 
-    def label(self, unit: TransformerUnit) -> str:
+
+class TransformerTraining(TrainingExperiment[S, U]):
+    """What every experiment that trains this transformer does alike."""
+
+    def label(self, unit: U) -> str:
         return f"K{unit.n_classes} depth{unit.depth} seed{unit.seed}"
 
-    def cost(self, unit: TransformerUnit) -> float:
+    def cost(self, unit: U) -> float:
         tokens = unit.steps * unit.batch_size * unit.n_classes * unit.examples_per_class
         layer_weights = unit.width * (4 * unit.width + 2 * unit.feedforward)
         return tokens * (8e-7 + 6e-11 * layer_weights * (unit.depth - 1))
 
-    def dtype(self, unit: TransformerUnit, device: torch.device) -> torch.dtype:
+    def dtype(self, unit: U, device: torch.device) -> torch.dtype:
         return fastest_dtype(device) if unit.precision == "auto" else getattr(torch, unit.precision)
 
-    def new_model(self, unit: TransformerUnit) -> Transformer:
+    def new_model(self, unit: U) -> Transformer:
         return Transformer(unit.architecture(), unit.recipe().stream("weights"))
 
-    def trained_model(self, record: Record[TransformerUnit]) -> Transformer | None:
+    def trained_model(self, record: Record[U]) -> Transformer | None:
         if record.checkpoint is None:
             return None
         model = self.new_model(record.unit)
@@ -130,6 +125,27 @@ class TransformerExperiment(TrainingExperiment[TransformerSettings, TransformerU
 
     def round_weights(self, model: nn.Module) -> None:
         model.load_state_dict(_in_half(model))
+
+    def result(self, unit: U, model: Transformer, data: dict[str, Any], precision: str) -> Result:
+        return Result(data, precision, _in_half(model) if unit.checkpoint else None)
+
+
+class TransformerExperiment(TransformerTraining[TransformerSettings, TransformerUnit]):
+    """Its records also hold ``key_query``, ``heads`` and ``pairs``: see ``measures``."""
+
+    name = "transformer"
+    revision = 1
+    unit_type = TransformerUnit
+    table_settings = ("n_classes", "depth", "seed", "steps")
+    table_measures = ("accuracy", "corrected_accuracy", "head_accuracy", "predicted_accuracy")
+
+    def settings(self, profile: str) -> TransformerSettings:
+        if profile == "smoke":
+            return TransformerSettings.model_validate(SMOKE)
+        return TransformerSettings(max_deep_seeds=3 if profile == "recorded" else None)
+
+    def units(self, settings: TransformerSettings) -> Sequence[TransformerUnit]:
+        return transformer_units(settings)
 
     def measure(
         self, unit: TransformerUnit, model: Transformer, point: Point
@@ -143,7 +159,7 @@ class TransformerExperiment(TrainingExperiment[TransformerSettings, TransformerU
         recipe = unit.recipe()
         heads = head_table(model, recipe.sample(min(unit.test_tasks, 500), recipe.stream("probe")))
         data = {**data, "heads": heads, "key_query": rounded(input_weights(model), 5)}
-        return Result(data, precision, _in_half(model) if unit.checkpoint else None)
+        return super().result(unit, model, data, precision)
 
     def verify(self, record: Record[TransformerUnit], context: Context) -> Iterable[Comparison]:
         yield from super().verify(record, context)

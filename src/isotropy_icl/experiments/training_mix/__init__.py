@@ -1,0 +1,1 @@
+"""Beyond the paper: transformers trained on prompts whose counts or spectra vary."""
