@@ -29,6 +29,7 @@ class PromptTree:
         self.parents = list(range(-1, len(context) - 1))
         self.positions = list(range(len(context)))
         self.n_context = len(context)
+        self.vectors: torch.Tensor | None = None  # input embeddings: token ~i stands for row i
         # The next tokens that are asked about. Their values are logits, or log-probabilities
         # after the nodes in ``normalised``, which alone need the whole vocabulary.
         self.asked: dict[int, set[int]] = {}
@@ -76,6 +77,7 @@ class Runner:
     def __init__(self, model: Any) -> None:
         self.model = model
         config = model.config
+        self.batch_tokens = _BATCH_TOKENS[model.device.type]
         self.packed_length = self._tokens_run = 0
         if config.model_type in PACKABLE:
             # Past these lengths, masks or rotary frequencies depend on the prompt as a whole.
@@ -108,7 +110,7 @@ class Runner:
         """Longest first, so that a batch holds trees of like size and little padding."""
         left = sorted(indices, key=lambda index: -len(trees[index]))
         while left:
-            size = max(1, _BATCH_TOKENS[self.model.device.type] // len(trees[left[0]]))
+            size = max(1, self.batch_tokens // len(trees[left[0]]))
             yield left[:size]
             left = left[size:]
 
@@ -126,7 +128,7 @@ class Runner:
         rows = torch.tensor([index * size + node for index, node in reads], device=device)
         with self._last.only(rows):
             hidden = self.model.base_model(
-                input_ids=padded(tree.tokens for tree in trees),
+                **self._inputs(padded(tree.tokens for tree in trees), trees),
                 position_ids=padded(tree.positions for tree in trees),
                 attention_mask=mask[:, None],
                 use_cache=False,
@@ -147,6 +149,15 @@ class Runner:
             values[index][node] = {token: row[column[token]] for token in trees[index].asked[node]}
         return values
 
+    def _inputs(self, ids: torch.Tensor, trees: list[PromptTree]) -> dict[str, torch.Tensor]:
+        if all(tree.vectors is None for tree in trees):
+            return {"input_ids": ids}
+        embedded = self.model.get_input_embeddings()(ids.clamp(min=0))
+        for row, tokens, tree in zip(embedded, ids, trees, strict=True):
+            if tree.vectors is not None:
+                row[tokens < 0] = tree.vectors.to(row)[~tokens[tokens < 0]]
+        return {"inputs_embeds": embedded}
+
     @cached_property
     def _vocabulary(self) -> torch.Tensor:
         return self.model.get_output_embeddings().weight.float()
@@ -159,7 +170,7 @@ class Runner:
                 continue
             path = tree.path(leaf)
             ids = torch.tensor([[tree.tokens[node] for node in path]], device=self.model.device)
-            logits = self.model(input_ids=ids, use_cache=False).logits[0]
+            logits = self.model(**self._inputs(ids, [tree]), use_cache=False).logits[0]
             for position, node in enumerate(path):
                 if node in tree.asked and node not in values:
                     asked = list(tree.asked[node])

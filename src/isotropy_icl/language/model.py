@@ -101,6 +101,11 @@ class LanguageModel:
     def _run(
         self, trees: list[PromptTree], pending: list[tuple[int, list[Steps]]]
     ) -> Iterator[tuple[Values, list[Steps]]]:
+        values = self.values(trees)
+        return ((values[index], choices) for index, choices in pending)
+
+    def values(self, trees: Sequence[PromptTree]) -> list[Values]:
+        """What each tree asks."""
         values = self.runner.run(trees)
         found = [value for tree in values for node in tree.values() for value in node.values()]
         if not np.isfinite(found).all():
@@ -108,4 +113,4 @@ class LanguageModel:
                 f"The model {self.name!r} gave logits that are not finite in {self.dtype}. "
                 "Try float32, and check its weights."
             )
-        return ((values[index], choices) for index, choices in pending)
+        return values

@@ -44,7 +44,7 @@ class Encoder:
         self.tokenizer, self.chat_template = tokenizer, chat_template
         # Only the special tokens that go before a text: an end token would cut the prompt short.
         marked, (plain,) = tokenizer("a")["input_ids"], self._encode(["a"])
-        self._start = [] if chat_template or not plain else marked[: marked.index(plain[0])]
+        self.start = [] if chat_template or not plain else marked[: marked.index(plain[0])]
 
     def encode(
         self, context: str, queries: Sequence[str], labels: Sequence[str]
@@ -55,7 +55,7 @@ class Encoder:
         tail = context[-_TAIL_CHARACTERS:]
         whole, short = self._encode([context, tail])
         agreed = common_prefix(whole[::-1], short[::-1])
-        tokens = self._start + whole
+        tokens = self.start + whole
         for query in queries:
             endings = [query + label for label in ("", *labels)]
             for text, known in ((tail, short), (context, whole)):
@@ -69,8 +69,12 @@ class Encoder:
 
     def word_tokens(self, words: Sequence[str]) -> list[list[int]]:
         """Each word's tokens as it stands in a prompt, at the start of a line."""
-        before, *lines = self._encode(["a\n", *(f"a\n{word}" for word in words)])
-        return [tokens[common_prefix(before, tokens) :] for tokens in lines]
+        return self.tokens_after("a\n", words)
+
+    def tokens_after(self, opening: str, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's tokens when it follows ``opening``."""
+        before, *joined = self._encode([opening, *(opening + text for text in texts)])
+        return [tokens[common_prefix(before, tokens) :] for tokens in joined]
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         return self.tokenizer(
