@@ -1,8 +1,8 @@
 """Turning users' arguments into clean arrays, or into an error that names the value."""
 
-import math
 import numbers
 import reprlib
+import sys
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,8 @@ def flag(name: str, value: Any) -> bool:
 
 def real_number(name: str, value: Any, low: float = 0.0, *, above: bool = False) -> float:
     value = _plain(value)
-    if not (_is_real(value) and math.isfinite(value) and (value > low if above else value >= low)):
+    finite = _is_real(value) and abs(value) <= sys.float_info.max
+    if not (finite and (value > low if above else value >= low)):
         allowed = f"above {low:g}" if above else f"of at least {low:g}"
         raise InputError(f"{name} must be a finite number {allowed}, not {reprlib.repr(value)}.")
     return float(value)

@@ -129,3 +129,18 @@ def test_cuda_agrees_with_definition_1(kind):
     error = icl.error_rate([4, 2, 1], [1, 3, 2], 6, weight=weight, device="cuda")
     tasks = icl.sample_tasks([4, 2, 1], [1, 3, 2], 6, N)
     assert_same_rate(error, icl.linear_attention(tasks, weight).argmax(dim=1).numpy() != 0)
+
+
+@pytest.mark.parametrize("weight", [None, 0.3 * np.eye(6)], ids=["no weight", "scaled identity"])
+@pytest.mark.parametrize(
+    ("length", "noise", "rival"), [(4, 0, 10**7), (4, 0, 10**15), (1e8, 1, 10**7)]
+)
+def test_orthogonal_centres_beat_any_number_of_rivals(length, noise, rival, weight):
+    error = icl.error_rate([length] * 3, [1, rival, 1], 6, weight=weight, noise=noise, n_tasks=9000)
+    assert error.value == 0
+
+
+@pytest.mark.parametrize("text", ["false", "True", None, 2])
+def test_a_flag_is_true_or_false(text):
+    with pytest.raises(icl.InputError, match="normalize_counts must be True or False"):
+        icl.error_rate([4] * 3, [1] * 3, 6, normalize_counts=text)

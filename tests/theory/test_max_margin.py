@@ -113,3 +113,8 @@ def test_cuda_gives_the_same_solution():
     tasks = icl.sample_tasks(icl.spiked_spectrum(12, 8, 1200), [2] * 12, 32, 400, None)
     on_gpu = icl.Tasks(**{name: field.cuda() for name, field in vars(tasks).items()})
     assert_optimal(tasks, icl.max_margin(on_gpu))
+
+
+def test_no_tolerance_makes_inseparable_tasks_separable():
+    with pytest.raises(icl.NotSeparableError):
+        icl.max_margin(icl.sample_tasks([1, 1, 1], [2, 2, 2], 4, 300), tolerance=2.5)

@@ -12,6 +12,7 @@ from isotropy_icl._checks import (
     as_query_classes,
     as_spectrum,
     as_weight,
+    flag,
     real_number,
     seeded_generator,
     whole_number,
@@ -92,7 +93,7 @@ def error_rate(
         seeded_generator(seed, device),
     )
 
-    divisor = np.maximum(sizes, 1) if normalize_counts else sizes.max()
+    divisor = np.maximum(sizes, 1) if flag("normalize_counts", normalize_counts) else sizes.max()
     gain = torch.tensor(sizes / divisor, dtype=torch.float32, device=device)
     spread = torch.tensor(np.sqrt(sizes) / divisor, dtype=torch.float32, device=device)
     block = max(64, _BLOCK_NUMBERS[device.type] // (n_classes if matrix is None else dim))

@@ -30,23 +30,34 @@ class LogitSampler:
         scale = max(float(spectrum.max()), noise) or 1.0
         self.spectrum = (spectrum / scale).float().to(generator.device)[:, None]
         self.noise = noise / scale
-        self.weight = None
+        # The isotropic parts of Λ² and W give rivals nothing. They are kept apart, since the
+        # rounding error of cancelling them would be multiplied by a rival's count.
+        squares = (spectrum / scale) ** 2
+        self.floor = float(squares.min())
+        self.excess = (squares - self.floor).to(self.spectrum)[:, None]
+        self.traceless = None
         if weight is not None:
-            self.weight = (weight / (float(weight.abs().max()) or 1.0)).to(self.spectrum)
+            weight = weight / (float(weight.abs().max()) or 1.0)
+            self.diagonal = float(weight.diagonal().mean())
+            weight.diagonal().sub_(self.diagonal)
+            self.traceless = weight.to(self.spectrum)
         self.n_classes, self.dim, self.generator = len(spectrum), dim, generator
 
     def __call__(self, n: int, gain: torch.Tensor, spread: torch.Tensor) -> torch.Tensor:
         """``[class, task]``, when class k's signal vector is ``gain[k]·μₖ + spread[k]·noise``."""
         u = self._direction(self.n_classes, n)
-        y = torch.addcmul(self._normal(self.n_classes, n).mul_(self.noise), self.spectrum, u)
+        rest = self._normal(self.n_classes, n).mul_(self.noise)
+        y = torch.addcmul(rest, self.spectrum, u)
         tail_squared = self._chi_squared(self.dim - self.n_classes, n) * self.noise**2
         length = (_dot(y, y) + tail_squared).sqrt()
-        if self.weight is not None:
-            y, length = self._apply_weight(self.weight, y, tail_squared, length)
+        p, shared = rest.mul_(self.spectrum).addcmul_(self.excess, u), self.floor
+        if self.traceless is not None:
+            along, sideways, length = self._apply_weight(self.traceless, y, tail_squared, length)
+            p, shared = p.mul_(along).addcmul_(self.spectrum, sideways), along * shared
 
-        p = y.mul_(self.spectrum)
-        own = _dot(u, p)
+        own = _dot(u, p)  # λ⊙r is p + shared·u
         leftover = p.addcmul_(u, own, value=-1)
+        own += shared
         rivals = self._direction(self.n_classes - 1, n).mul_(_dot(leftover, leftover).sqrt())
         scores = torch.cat([own[None], rivals]).mul_(gain[:, None])
         # The floor breaks exact ties, as between two empty classes, uniformly at random.
@@ -55,14 +66,14 @@ class LogitSampler:
 
     def _apply_weight(
         self, weight: torch.Tensor, y: torch.Tensor, tail_squared: torch.Tensor, size: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The first K coordinates of r = VᵀWVy, and its length."""
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """r = VᵀWVy as a multiple of y, the first K coordinates of the rest, and its length."""
         n = len(size)
         e = self._direction(self.dim, n)  # where V sends y's direction
         image = weight @ e
         along = _dot(e, image)
         image.addcmul_(e, along, value=-1)
-        across = _dot(image, image).sqrt()
+        along, across = along + self.diagonal, _dot(image, image).sqrt()
 
         # What W turns away from y points in a uniformly random direction orthogonal to y.
         axis = torch.cat([y, tail_squared.sqrt()[None]])[: self.dim] / size.clamp(min=_TINY)
@@ -70,7 +81,7 @@ class LogitSampler:
         normal.addcmul_(axis, _dot(axis, normal), value=-1)
         norm = (_dot(normal, normal) + self._chi_squared(self.dim - len(axis), n)).sqrt()
         sideways = normal[: self.n_classes] * (size * across / norm.clamp(min=_TINY))
-        return sideways.addcmul_(y, along), size * torch.hypot(along, across)
+        return along, sideways, size * torch.hypot(along, across)
 
     def _normal(self, rows: int, n: int) -> torch.Tensor:
         return self.spectrum.new_empty(rows, n).normal_(generator=self.generator)

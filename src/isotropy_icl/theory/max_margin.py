@@ -44,9 +44,10 @@ def max_margin(
 ) -> MaxMarginSolution:
     r"""The smallest W with every margin :math:`(\hat\mu_{k^*} - \hat\mu_k)^\top W x \ge 1`.
 
-    The work is done on the tasks' device, in memory proportional to ``tasks.centers``.
+    The work is done on the tasks' device, in memory proportional to tasks × classes × dim.
 
-    :param tolerance: the largest relative violation of the optimality (KKT) conditions.
+    :param tolerance: the largest relative violation of the optimality (KKT) conditions. Above
+        0.5 it counts as 0.5.
     :param max_iterations: the most Newton steps to take.
     :raises NotSeparableError: when the duals prove that no W has a margin above 1e-7, with
         W and each feature scaled to norm 1.
@@ -57,7 +58,8 @@ def max_margin(
     >>> solution.weight.shape, solution.dual.shape, solution.gap < 1e-8
     ((8, 8), (20, 3), True)
     """
-    tolerance = real_number("tolerance", tolerance, above=True)
+    # From 1 on, a W that misclassifies would pass for a solution.
+    tolerance = min(real_number("tolerance", tolerance, above=True), 0.5)
     max_iterations = whole_number("max_iterations", max_iterations)
     constraints, norms = _unit_constraints(tasks)
     rival = norms > 0
@@ -106,10 +108,10 @@ def _unit_constraints(tasks: Tasks) -> tuple[Constraints, torch.Tensor]:
     if not isinstance(tasks, Tasks):
         raise InputError(f"tasks must be a Tasks from sample_tasks, not {type(tasks).__name__}.")
     query = tasks.query.detach().double()
-    numbers = 2 * tasks.centers.numel() + 10 * query.shape[1] ** 2
+    numbers = 2 * tasks.n_classes * query.numel() + 10 * query.shape[1] ** 2
     require_memory(8 * numbers, f"max_margin for {tasks!r}", query.device)
     signals = tasks.signal_vectors(torch.float64).detach()
-    own = signals[torch.arange(len(tasks)), tasks.query_label]
+    own = signals[torch.arange(len(tasks), device=query.device), tasks.query_label]
     differences = signals.neg_().add_(own[:, None])
     lengths, query_lengths = differences.norm(dim=2), query.norm(dim=1, keepdim=True)
     norms = lengths * query_lengths
