@@ -9,7 +9,7 @@ from typing import Any
 
 from isotropy_icl import _moved
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Loaded on first use, so that the command line starts without importing torch.
 _EXPORTS = {

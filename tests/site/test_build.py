@@ -8,10 +8,15 @@ import sys
 
 import nbformat
 import pytest
+from bs4 import BeautifulSoup
 
 import isotropy_icl as icl
 from isotropy_icl._project import shipped_root
+from isotropy_icl.runs.provenance import code_provenance
 from isotropy_icl.site.build import build_book
+from isotropy_icl.site.download import standalone
+from isotropy_icl.site.figures import save_figures
+from isotropy_icl.site.kept import kept_run
 from isotropy_icl.site.publish import replace_site
 from isotropy_icl.site.sources import copy_sources
 
@@ -24,23 +29,30 @@ profile: str = "recorded"
 device: str = "auto"
 counts: list[int] = [111, 222]  # kept comment
 word: str = "plain"
+size: int = None
 
 # %%
-import sys, warnings
+import os, warnings
 import pandas as pd
 from isotropy_icl.chapter import plots
 from isotropy_icl.chapter import Chapter
 from isotropy_icl.chapter import literal
 from isotropy_icl.stats import at_most
 
-chapter = Chapter(globals())
+chapter = Chapter(globals(), size={"smoke": 31, "recorded": 3100})
 warnings.warn("stray" + "warning")
 figure, axes = plots.panels(2)
 chapter.figure(figure, "plot", caption="A $x$.", alt='a "plot"', data=pd.DataFrame({"w": ["=1+1"]}))
 chapter.claim("small", "Lemma 7", "Few.", check=at_most(counts, 9), evidence=f"Sum {sum(counts)}.")
 
 # %%
-chapter.say(f"The word is {literal(word)}.")
+chapter.say(f"The word is {literal(word)}, on {os.environ['OMP_NUM_THREADS']} thread.")
+
+# %% [markdown]
+# See [the next one](second.ipynb) and [the claims](../claims.md).
+
+# %% tags=["solution"]
+chapter.solution(f"It is {6 * 7}.")
 """
 
 
@@ -76,7 +88,7 @@ def make_book(folder):
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    folder = make_book(tmp_path_factory.mktemp("build") / "mon livre é {x}")
+    folder = make_book(tmp_path_factory.mktemp("build") / "mon livre é {x} [2026]*")
     # Another environment's python3 kernel, which the build must not use.
     kernel = folder.parent / "kernels" / "python3" / "kernel.json"
     kernel.parent.mkdir(parents=True)
@@ -87,6 +99,7 @@ def built(tmp_path_factory):
         *("build", "--profile", "smoke", "--only", "first"),
         *("--set", "counts=[5,4]", "--set", "word=<u>*x*</u>"),
         JUPYTER_PATH=str(folder.parent),
+        OMP_NUM_THREADS="7",
         ISOTROPY_ICL_REPOSITORY="https://github.com/OWNER/NAME",
     )
     assert finished.returncode == 0, finished.stderr
@@ -107,6 +120,8 @@ def test_the_page_shows_this_run(built):
     assert page.count("kept comment") == 1
     assert ">222<" not in page
     assert "<u>" not in page
+    assert "on 1 thread" in page
+    assert "It is 42." in BeautifulSoup(page, "html.parser").select_one("details.solution").text
     assert "colab.research.google.com/github/OWNER/NAME/blob/notebooks/first.ipynb" in page
     assert "straywarning" not in page
     assert "straywarning" in finished.stderr
@@ -123,7 +138,72 @@ def test_claims_and_downloads(built):
     notebook = nbformat.read(site / "downloads/first.ipynb", as_version=4)
     nbformat.validate(notebook)
     assert notebook.metadata.kernelspec.name == "python3"
-    assert any("counts: list[int] = [5, 4]" in cell.source for cell in notebook.cells)
+    text = "\n".join(cell.source for cell in notebook.cells)
+    assert "counts: list[int] = [5, 4]" in text
+    assert "size: int = None" in text  # so that another profile brings its own
+    commit = code_provenance()["commit"]
+    assert (
+        f"install --quiet git+https://github.com/OWNER/NAME{f'@{commit}' if commit else ''}" in text
+    )
+    assert f"NAME/blob/{commit or 'HEAD'}/book/claims.md)" in text
+    assert notebook.cells[-1].metadata.jupyter.source_hidden
+    assert notebook.cells[-1].metadata.cellView == "form"
+    assert b"/FontFile2" in (site / "downloads/first/plot.pdf").read_bytes()  # TrueType
+
+
+def test_a_download_without_a_repository_links_only_to_the_web():
+    text = "[a](b.ipynb), [c](../d.md#e), [f](https://example.org/g.md), `[h](i.md)`"
+    _, cell = standalone([nbformat.v4.new_markdown_cell(text)], "", None)
+    assert cell.source == "a, c, [f](https://example.org/g.md), `[h](i.md)`"
+
+
+def test_figures_come_out_of_an_executed_notebook(built, tmp_path):
+    executed = built[0] / "_build/isotropy-icl-work/executed/first.ipynb"
+    assert save_figures(executed, tmp_path) == ["plot.png", "plot.pdf", "plot.csv"]
+    assert (tmp_path / "plot.csv").read_text() == "w\n'=1+1\n"
+    (tmp_path / "plot.csv").write_text("mine")
+    with pytest.raises(icl.InputError, match=r"plot\.csv already exists"):
+        save_figures(executed, tmp_path)
+    with pytest.raises(icl.InputError, match=r"is not an \.ipynb"):
+        save_figures(built[0] / "notebooks/first.py", tmp_path)
+
+
+def test_a_partial_build_keeps_the_finished_chapters(built, tmp_path):
+    folder = shutil.copytree(built[0], tmp_path / "copy")
+    assert command(folder, "build", "--only", "second").returncode == 0
+    site = folder / "_build/html"
+    page = (site / "notebooks/first.html").read_text()
+    assert all(text in page for text in ("Sum 9.", "Kept from a build", "Some chapters are from"))
+    assert (site / "downloads/first/plot.csv").exists()
+    assert len(json.loads((site / "claims.json").read_text())["claims"]) == 1
+
+    shutil.rmtree(folder / "_build/isotropy-icl-work")
+    with pytest.raises(icl.InputError, match="finished chapter first"):
+        kept_run("first", site, folder / "_build/isotropy-icl-work/kept")
+
+
+def test_chapters_run_side_by_side_and_every_failure_is_reported(tmp_path):
+    make_book(tmp_path)
+    for own, other in [("first", "second"), ("second", "first")]:
+        (tmp_path / f"notebooks/{own}.py").write_text(
+            f"# %%\nimport pathlib, time\npathlib.Path('{own}').touch()\nfor _ in range(1200):\n"
+            f"    assert not pathlib.Path('{other}').exists(), 'met {other}'\n    time.sleep(0.1)\n"
+        )
+    finished = command(tmp_path, "build", "--workers", "2", "--keep-going")
+    assert finished.returncode == 1
+    assert all(f"met {name}" in finished.stderr for name in ("first", "second"))
+
+
+def test_one_failure_stops_the_other_chapters(tmp_path):
+    make_book(tmp_path)
+    (tmp_path / "notebooks/first.py").write_text(
+        "# %%\nimport time\ntime.sleep(300)\nopen('late', 'w')"
+    )
+    (tmp_path / "notebooks/second.py").write_text("# %%\n1 / 0\n")
+    finished = command(tmp_path, "build", "--workers", "2")
+    assert "second.py failed" in finished.stderr
+    assert "Traceback" not in finished.stderr
+    assert not (tmp_path / "late").exists()
 
 
 @pytest.mark.parametrize(
@@ -156,6 +236,8 @@ def test_a_failure_is_named_and_keeps_the_last_good_site(built, tmp_path, additi
         ({"assignments": ["counts=many"]}, "counts.*'many'"),
         ({"assignments": ["counts"]}, "NAME=VALUE.*not 'counts'"),
         ({"assignments": ["profile=smoke"]}, "Use --profile"),
+        ({"assignments": ["counts=[true,true]"]}, "counts.*true"),
+        ({"workers": 0}, "--workers must be"),
         ({"device": "cuda:99"}, "'cuda:99' was asked for"),
         ({"out": "book/out"}, "inside the book's sources"),
     ],

@@ -114,6 +114,7 @@ class Chapter:
             data = pd.concat(data, names=["part"]).reset_index(level="part")
         caption, alt, name = _prose(caption), " ".join(alt.split()), _slug(name)
         width, height = (round(100 * inches) for inches in figure.get_size_inches())
+        plots.find_fonts(figure)
         wide, pdf = _encoded(figure, "png"), _encoded(figure, "pdf")
         with plots.stacked(figure):
             narrow = _encoded(figure, "png")

@@ -1,15 +1,17 @@
 """One look for every figure, and the curve with an uncertainty band that most of them draw."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import seaborn as sns
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from matplotlib.ticker import NullLocator
 from numpy.typing import ArrayLike
 
@@ -20,16 +22,18 @@ COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 GREY = "#555555"
 DIVERGING = "RdBu_r"
 
+_FONT = "DejaVu Sans"
 _PAGE_WIDTH = 7.6
 _PHONE_WIDTH = 4.0
 
 
 def use_theme() -> None:
+    pd.set_option("display.float_format", lambda x: f"{x:.0f}" if abs(x) >= 1000 else f"{x:.4g}")
     sizes = dict.fromkeys(["xtick.labelsize", "ytick.labelsize", "legend.title_fontsize"], 9)
     sns.set_theme(
         style="ticks",
         palette=list(COLORS),
-        font="DejaVu Sans",
+        font=_FONT,
         rc={
             **sizes,
             "axes.grid": True,
@@ -49,6 +53,24 @@ def use_theme() -> None:
             "pdf.fonttype": 42,  # TrueType, which publishers ask for
         },
     )
+
+
+def find_fonts(figure: Figure) -> None:
+    """Give text that the theme's font cannot draw, such as Chinese, an installed font that can."""
+    for axes in figure.axes:
+        axes.get_xticklabels(), axes.get_yticklabels()  # ticks get their text when it is asked for
+    texts, families = figure.findobj(Text), [_FONT]
+    lacking = {ord(letter) for text in texts for letter in text.get_text() if letter.isprintable()}
+    lacking -= font_manager.get_font(font_manager.findfont(_FONT)).get_charmap().keys()
+    for path in sorted(font_manager.findSystemFonts()) if lacking else []:
+        with suppress(OSError, RuntimeError, NotImplementedError):  # such as a font of bitmaps
+            font = font_manager.get_font(path)
+            if covered := lacking & font.get_charmap().keys():
+                font_manager.fontManager.addfont(path)
+                families.append(font.family_name)
+                lacking -= covered
+    for text in texts if len(families) > 1 else []:
+        text.set_fontfamily(families)
 
 
 def ordered_colors(n: int) -> list[Any]:

@@ -30,8 +30,9 @@ def load_results(
     """An experiment's ``settings``, ``records``, tidy ``table`` and ``missing`` units.
 
     The ``recorded`` profile computes nothing, so units may be missing. The other profiles first
-    compute what is missing. ``overrides`` changes settings by name, as ``--set`` does, and an
-    override of ``None`` leaves the profile's value. ``results`` is a folder to use alone.
+    compute what is missing, and say so on standard error. ``overrides`` changes settings by
+    name, as ``--set`` does, and an override of ``None`` leaves the profile's value. ``results`` is
+    a folder to use alone.
     """
     from isotropy_icl.runs.plan import Plan
     from isotropy_icl.runs.runner import run
@@ -40,5 +41,5 @@ def load_results(
     given = {name: value for name, value in (overrides or {}).items() if value is not None}
     plan = Plan.of(get_experiment(experiment), profile, given, Store.at(results or None))
     if profile != "recorded":
-        run(plan, device)
+        run(plan, device, log=True)
     return plan.results()

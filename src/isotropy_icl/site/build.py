@@ -5,19 +5,25 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
+from pydantic_core import to_jsonable_python
 
-from isotropy_icl._devices import resolve_device
+from isotropy_icl._checks import whole_number
+from isotropy_icl._devices import describe_hardware
 from isotropy_icl._project import check_profile
 from isotropy_icl._values import parse_assignments, read_value
 from isotropy_icl.errors import IclError, InputError, unknown_name
 from isotropy_icl.site import sources
-from isotropy_icl.site.execute import Executed, execute, own_kernel
+from isotropy_icl.site.execute import Executed, default_workers, execute_all
+from isotropy_icl.site.kept import keep, kept_run
 from isotropy_icl.site.ledger import write_ledger
 from isotropy_icl.site.pages import write_chapter, write_placeholder
 from isotropy_icl.site.parameters import declared_type
@@ -34,110 +40,120 @@ def build_book(
     assignments: Sequence[str],
     device: str,
     results: Path | None,
+    *,
+    workers: int | None = None,
+    keep_going: bool = False,
+    commit: str | None = None,
 ) -> Path:
     """Build the site in ``out/html``. Until the last step, the site already there is untouched."""
     check_profile(profile)
-    resolve_device(device)
+    hardware = describe_hardware(device)
+    workers = whole_number(
+        "--workers", default_workers(profile, device) if workers is None else workers
+    )
     root, site, work = sources.find_sources(), out / "html", out.resolve() / _WORK
     notebooks = sources.read_notebooks(root)
     chosen = sources.select(notebooks, only)
     if results is None and profile == "smoke":
         results = work / "results"  # a smoke run starts from nothing
-    parameters = {"profile": profile, "device": device, "results": results and str(results)}
-    parameters |= _read_assignments(assignments, chosen, reserved=list(parameters))
-    config = _configuration(root, profile, assignments)
+    options = {"profile": profile, "device": device, "results": results and str(results)}
+    parameters = _parameters(chosen, options, assignments)
+    config = _configuration(root)
     if any(work.is_relative_to(root.resolve() / part) for part in (*sources.SOURCE_FOLDERS, "src")):
         raise InputError(f"--out {out} is inside the book's sources. Choose a folder outside them.")
     foreign_files(site)
 
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(out / f".{_WORK}.lock", timeout=0):
-            shutil.rmtree(work, ignore_errors=True)
-            runs = _execute_all(chosen, parameters, work)
-            stage = work / "stage"
-            _stage(root, config, notebooks, runs, stage)
-            write_ledger(runs, stage, profile, device)
-            replace_site(_render(stage), site)
-            shutil.rmtree(stage)
-    except Timeout:
-        raise IclError(f"Another build is writing to {out}. Wait, or use another --out.") from None
+    # Jupyter Book reads the name of its folder as a pattern, so it works in a plain one.
+    with _sole_writer(out), TemporaryDirectory() as temporary:
+        left_out = (notebook.name for notebook in notebooks if notebook.name not in parameters)
+        runs = {name: run for name in left_out if (run := kept_run(name, site, work / "kept"))}
+        for scratch in ("executed", "results", "new"):
+            shutil.rmtree(work / scratch, ignore_errors=True)
+        finished = execute_all(chosen, parameters, work, workers, keep_going)
+        today = f"{datetime.now(UTC):%Y-%m-%d}"
+        for name, (content, seconds) in finished.items():
+            changed = bool(parameters[name].keys() - options.keys())
+            runs[name] = Executed(name, content, seconds, today, profile, hardware, changed)
+
+        stage, shown = Path(temporary), [runs[n.name] for n in notebooks if n.name in runs]
+        _stage(root, _announced(config, shown), stage)
+        for notebook in notebooks:
+            if notebook.name in runs:
+                write_chapter(runs[notebook.name], stage, config["repository"]["url"], commit)
+            else:
+                write_placeholder(notebook, stage)
+        write_ledger(shown, stage, profile, device)
+        replace_site(shutil.copytree(_render(stage), work / "new" / "html"), site)
+        shutil.rmtree(work / "new")
+        for name in finished:
+            keep(runs[name], work / "kept")
     return site
 
 
-def _read_assignments(
-    assignments: Sequence[str], notebooks: list[sources.Notebook], reserved: list[str]
-) -> dict[str, Any]:
-    """Check each ``NAME=VALUE`` now, since papermill only warns about a name it does not know."""
-    known = {name for notebook in notebooks for name in notebook.parameters} - set(reserved)
-    values = {}
-    for name, text in parse_assignments(assignments).items():
-        if name in reserved:
+@contextmanager
+def _sole_writer(out: Path) -> Iterator[None]:
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(out / f".{_WORK}.lock", timeout=0):
+            yield
+    except Timeout:
+        raise IclError(f"Another build is writing to {out}. Wait, or use another --out.") from None
+
+
+def _parameters(
+    notebooks: list[sources.Notebook], options: dict[str, Any], assignments: Sequence[str]
+) -> dict[str, dict[str, Any]]:
+    """Each notebook's values. Checked now, since papermill only warns about an unknown name."""
+    declared = {notebook.name: notebook.parameters for notebook in notebooks}
+    known = {name for own in declared.values() for name in own} - set(options)
+    texts = parse_assignments(assignments)
+    for name, text in texts.items():
+        if name in options:
             raise InputError(f"Use --{name} in place of --set {name}={text}.")
         if name not in known:
             raise unknown_name("parameter", name, sorted(known))
-        for notebook in notebooks:
-            if name in notebook.parameters:
-                read_value(name, text, declared_type(notebook.parameters[name].annotation))
-        values[name] = str(text)
-    return values
+    return {
+        notebook: {name: value for name, value in options.items() if name in own}
+        | {
+            # As JSON has them, since papermill writes a tuple or a set as text.
+            name: to_jsonable_python(read_value(name, text, declared_type(own[name].annotation)))
+            for name, text in texts.items()
+            if name in own
+        }
+        for notebook, own in declared.items()
+    }
 
 
-def _configuration(root: Path, profile: str, assignments: Sequence[str]) -> dict[str, Any]:
+def _configuration(root: Path) -> dict[str, Any]:
     config = sources.read_yaml(root / "_config.yml")
     url = os.environ.get(_REPOSITORY_VARIABLE) or config.get("repository", {}).get("url") or ""
     if url and not re.fullmatch(r"https://[\w.:-]+(/[\w.~-]+)+/?", url):
         raise InputError(f"The repository must look like https://HOST/OWNER/NAME, not {url!r}.")
     config["repository"] = {"url": url.rstrip("/").removesuffix(".git")}
-    if profile == "smoke":
-        notice = "This is a smoke run: tiny sizes that test the code. Do not quote its results."
-    else:
-        notice = "This build changes some of the book's parameters." if assignments else ""
-    if notice:
-        sphinx = config.setdefault("sphinx", {}).setdefault("config", {})
-        sphinx.setdefault("html_theme_options", {})["announcement"] = notice
     return config
 
 
-def _execute_all(
-    notebooks: list[sources.Notebook], parameters: dict[str, Any], work: Path
-) -> list[Executed]:
-    folder = work / "executed"
-    folder.mkdir(parents=True)
-    runs = []
-    with own_kernel(work):
-        for number, notebook in enumerate(notebooks, 1):
-            label = f"[{number}/{len(notebooks)}] {notebook.name}"
-            own = {name: value for name, value in parameters.items() if name in notebook.parameters}
-            run = execute(notebook, own, folder, label)
-            print(f"{label}: {run.seconds:.0f} s", file=sys.stderr)
-            # Pages leave warnings out, so this is where someone sees them.
-            for cell in run.content.cells:
-                for output in cell.get("outputs", []):
-                    if output.get("name") == "stderr":
-                        print(output.text.rstrip(), file=sys.stderr)
-            runs.append(run)
-    return runs
+def _announced(config: dict[str, Any], runs: list[Executed]) -> dict[str, Any]:
+    """With a banner on every page, if the results are not the book's own."""
+    smoke = [run.profile == "smoke" for run in runs]
+    if any(smoke):
+        subject = "This is" if all(smoke) else "Some chapters are from"
+        notice = f"{subject} a smoke run: tiny sizes that test the code. Do not quote its results."
+    elif any(run.changed for run in runs):
+        notice = "This build changes some of the book's parameters."
+    else:
+        return config
+    sphinx = config.setdefault("sphinx", {}).setdefault("config", {})
+    sphinx.setdefault("html_theme_options", {})["announcement"] = notice
+    return config
 
 
-def _stage(
-    root: Path,
-    config: dict[str, Any],
-    notebooks: list[sources.Notebook],
-    runs: list[Executed],
-    stage: Path,
-) -> None:
+def _stage(root: Path, config: dict[str, Any], stage: Path) -> None:
     for path in sources.source_files(root):
         if path.is_relative_to(root / "book"):
             sources.copy_file(path, stage / path.relative_to(root / "book"))
     sources.copy_file(root / "_toc.yml", stage / "_toc.yml")
     (stage / "_config.yml").write_text(yaml.safe_dump(config))
-    executed = {run.name: run for run in runs}
-    for notebook in notebooks:
-        if notebook.name in executed:
-            write_chapter(executed[notebook.name], stage, config["repository"]["url"] or None)
-        else:
-            write_placeholder(notebook, stage)
 
 
 def _render(stage: Path) -> Path:

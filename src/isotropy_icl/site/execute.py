@@ -1,12 +1,13 @@
-"""Running one notebook under papermill, in this interpreter."""
+"""Running notebooks side by side under papermill, in this interpreter."""
 
 import json
 import logging
 import os
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,19 +15,33 @@ from unittest.mock import patch
 
 import nbformat
 import papermill
+import psutil
 from nbclient.exceptions import DeadKernelError
 
+from isotropy_icl._devices import free_memory, resolve_device, usable_cores
 from isotropy_icl.chapter.notebook import RECORD_KEY
 from isotropy_icl.errors import IclError
 from isotropy_icl.site.sources import Notebook, has_tag
 
 _KERNEL = "isotropy-icl-build"
 PORTABLE_KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
+# On an idle machine a second thread gains a tenth. On a busy one, threads wait for each other and
+# a chapter crawls. And with a fixed number, results do not depend on the machine's cores.
+_ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
+)
+# Roughly the most that a chapter needs, in bytes.
+_MEMORY = {"smoke": 3e9, "recorded": 2e9, "paper": 12e9}
 
 
 @dataclass(frozen=True)
 class Executed(Notebook):
     seconds: float
+    date: str
+    profile: str
+    hardware: str
+    changed: bool  # by --set
+    kept: bool = False  # from an earlier build
 
     def records(self, kind: str) -> list[dict[str, Any]]:
         """What the notebook's `Chapter` showed, of one kind."""
@@ -38,37 +53,85 @@ def record_of(output: nbformat.NotebookNode) -> dict[str, Any]:
     return output.get("metadata", {}).get(RECORD_KEY, {})
 
 
+def default_workers(profile: str, device: str) -> int:
+    """A chapter for each core, as far as the memory of the machine and its GPU allows."""
+    free = min(free_memory(resolve_device(each)) for each in ("cpu", device))
+    return max(1, min(usable_cores(), int(free / _MEMORY[profile])))
+
+
+def execute_all(
+    notebooks: list[Notebook],
+    parameters: Mapping[str, dict[str, Any]],
+    work: Path,
+    workers: int,
+    keep_going: bool,
+) -> dict[str, tuple[nbformat.NotebookNode, float]]:
+    """Each notebook as it ran, and its seconds. All are saved in ``work/executed``."""
+    (work / "executed").mkdir(parents=True)
+    # Both would log a traceback for a failure, or a Ctrl-C, that is reported in words.
+    for logger in ("papermill", "asyncio"):
+        logging.getLogger(logger).setLevel(logging.CRITICAL)
+    finished, failures = {}, []
+    with _own_kernel(work), ThreadPoolExecutor(workers) as pool:
+        names = {
+            pool.submit(_execute, notebook, parameters[notebook.name], work): notebook.name
+            for notebook in notebooks
+        }
+        try:
+            for number, future in enumerate(as_completed(names), 1):
+                try:
+                    finished[names[future]] = future.result()
+                    outcome = f"{future.result()[1]:.0f} s"
+                except IclError as error:
+                    if not keep_going:
+                        raise
+                    failures.append(str(error))
+                    outcome = "failed"
+                print(f"[{number}/{len(names)}] {names[future]}: {outcome}", file=sys.stderr)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            while any(future.running() for future in names):
+                _stop_kernels(work)
+                time.sleep(0.2)
+    if failures:
+        raise IclError("\n\n".join(failures))
+    return finished
+
+
 @contextmanager
-def own_kernel(folder: Path) -> Iterator[None]:
+def _own_kernel(folder: Path) -> Iterator[None]:
     """Register this interpreter as a kernel, since ``python3`` may be another environment's."""
     spec = folder / "kernels" / _KERNEL / "kernel.json"
-    spec.parent.mkdir(parents=True)
+    spec.parent.mkdir(parents=True, exist_ok=True)
     argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
     spec.write_text(json.dumps({**PORTABLE_KERNEL, "argv": [*argv, "--log-level=CRITICAL"]}))
     # Progress bars would end up in the notebooks' outputs.
     quiet = {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    with patch.dict(os.environ, JUPYTER_PATH=str(folder), **quiet):
+    with patch.dict(os.environ, JUPYTER_PATH=str(folder), **quiet, **_ONE_THREAD):
         yield
 
 
-def execute(notebook: Notebook, parameters: dict[str, Any], folder: Path, label: str) -> Executed:
-    """Run the notebook and save it in ``folder``, also when it fails."""
-    path = folder / f"{notebook.name}.ipynb"
+def _stop_kernels(folder: Path) -> None:
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if child.environ().get("JUPYTER_PATH") == str(folder):
+                child.kill()
+
+
+def _execute(
+    notebook: Notebook, parameters: dict[str, Any], work: Path
+) -> tuple[nbformat.NotebookNode, float]:
+    path = work / "executed" / f"{notebook.name}.ipynb"
     notebook.content.metadata.kernelspec = nbformat.from_dict(PORTABLE_KERNEL)
-    # Papermill reads braces in a path as a template.
-    output_path = str(path).replace("{", "{{").replace("}", "}}")
-    # Both would log a traceback for a failure, or a Ctrl-C, that is reported below in words.
-    for logger in ("papermill", "asyncio"):
-        logging.getLogger(logger).setLevel(logging.CRITICAL)
-    bar = sys.stderr.isatty() and {"desc": label, "leave": False, "disable": False}
     start = time.perf_counter()
     try:
         content = papermill.execute_notebook(
             notebook.content,
-            output_path,
+            str(path).replace("{", "{{").replace("}", "}}"),  # papermill reads it as a template
             parameters=parameters,
             kernel_name=_KERNEL,
-            progress_bar=bar,
+            progress_bar=False,
+            stderr_file=sys.stderr,  # pages leave warnings and progress out
             start_timeout=300,
         )
     except papermill.PapermillExecutionError as error:
@@ -78,7 +141,7 @@ def execute(notebook: Notebook, parameters: dict[str, Any], folder: Path, label:
     # After Ctrl-C or sys.exit(), papermill returns half a notebook without complaint.
     if any(_status(cell) != "completed" for cell in content.cells):
         raise _failure(notebook, path, "It was interrupted, or it exited early.")
-    return Executed(notebook.name, content, time.perf_counter() - start)
+    return content, time.perf_counter() - start
 
 
 def _status(cell: nbformat.NotebookNode) -> str | None:

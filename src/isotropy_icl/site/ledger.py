@@ -14,7 +14,7 @@ from isotropy_icl._devices import describe_hardware, resolve_device
 from isotropy_icl.chapter.claims import OURS, PAPER_ITEMS, Claim, Verdict
 from isotropy_icl.site.cards import badge, claim_card
 from isotropy_icl.site.execute import Executed
-from isotropy_icl.site.pages import EXTRA
+from isotropy_icl.site.pages import EXTRA, earlier_build
 
 _PACKAGES = ("torch", "numpy", "scipy", "transformers", "papermill", "jupyter-book")
 
@@ -85,6 +85,7 @@ def _status(runs: list[Executed], profile: str, device: str) -> str:
     for run in runs:
         notes = " ".join(record["text"] for record in run.records("provenance"))
         origin = " ".join(notes.split()).replace("|", r"\|") or "Computed live."
+        origin = f"{earlier_build(run)} {origin}".strip()
         rows.append(
             f"| [{run.title}](notebooks/{run.name}.ipynb) | {run.seconds:.0f} s | {origin} |"
         )

@@ -1,4 +1,4 @@
-"""Turning an executed notebook into a web page, and into a notebook to download."""
+"""Turning an executed notebook into a web page."""
 
 import base64
 import copy
@@ -8,13 +8,14 @@ from typing import Any
 
 import nbformat
 from nbformat import NotebookNode
-from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+from nbformat.v4 import new_markdown_cell, new_notebook
 
 from isotropy_icl.chapter.claims import Claim
-from isotropy_icl.chapter.notebook import RECORD_KEY
 from isotropy_icl.errors import IclError
 from isotropy_icl.site.cards import block, claim_card
+from isotropy_icl.site.download import standalone
 from isotropy_icl.site.execute import PORTABLE_KERNEL, Executed, record_of
+from isotropy_icl.site.figures import figure_files
 from isotropy_icl.site.parameters import with_values
 from isotropy_icl.site.sources import Notebook, has_tag
 
@@ -22,25 +23,30 @@ from isotropy_icl.site.sources import Notebook, has_tag
 _NOTEBOOK_BRANCH = "notebooks"
 # Files here are copied to the site's root as they are.
 EXTRA = "_extra"
+_FOLDS = {"chapter.figure(": "how it is drawn", "chapter.claim(": "how it is judged"}
 
 
-def write_chapter(run: Executed, stage: Path, repository: str | None) -> None:
+def write_chapter(run: Executed, stage: Path, repository: str, commit: str | None) -> None:
     names = [(kind, _name(r)) for kind in ("figure", "claim") for r in run.records(kind)]
     if repeated := sorted({name for name in names if names.count(name) > 1}):
         raise IclError(f"notebooks/{run.name}.py uses these names twice: {repeated}.")
-    cells = _tidy_cells(run)
     files = stage / EXTRA / "downloads" / run.name
     files.mkdir(parents=True)
-    page = [part for cell in cells for part in _page_cells(copy.deepcopy(cell), files)]
+    page = [part for cell in _tidy_cells(run, "values") for part in _page_cells(cell, files)]
     if page and page[0].cell_type == "markdown":
         title, _, opening = page[0].source.partition("\n")
-        page[0].source = "\n\n".join([title, _links(run.name, repository), opening])
+        note = block("div", 'class="provenance"', earlier_build(run)) if run.kept else ""
+        page[0].source = "\n\n".join([title, _links(run.name, repository), note, opening])
     _write(page, stage / "notebooks" / f"{run.name}.ipynb")
+    # Only the values that were given, so that another profile still brings its own sizes.
+    download = standalone(_tidy_cells(run, "given"), repository, commit)
+    _write(download, files.parent / f"{run.name}.ipynb")
 
-    for cell in cells:
-        for output in cell.get("outputs", []):
-            output.get("metadata", {}).pop(RECORD_KEY, None)
-    _write([_installation(repository), *cells], files.parent / f"{run.name}.ipynb")
+
+def earlier_build(run: Executed) -> str:
+    if not run.kept:
+        return ""
+    return f"Kept from a build on {run.date}, at the `{run.profile}` profile, on {run.hardware}."
 
 
 def write_placeholder(notebook: Notebook, stage: Path) -> None:
@@ -52,10 +58,12 @@ def _name(record: dict[str, Any]) -> str:
     return record.get("claim", record)["name"]
 
 
-def _tidy_cells(run: Executed) -> list[NotebookNode]:
-    """One parameters cell with the values in force, and no warnings, bars or papermill notes."""
-    values = {name: v for r in run.records("parameters") for name, v in r["values"].items()}
+def _tidy_cells(run: Executed, which: str) -> list[NotebookNode]:
+    """One parameters cell, with the run's values, and no warnings, bars or papermill notes."""
+    values = {name: v for r in run.records("parameters") for name, v in r[which].items()}
     values.pop("results", None)  # a folder on the builder's disk
+    if which == "given":
+        values.pop("device", None)  # the reader may have no GPU
     cells = [copy.deepcopy(c) for c in run.content.cells if not has_tag(c, "injected-parameters")]
     for cell in cells:
         cell.metadata = NotebookNode(tags=list(cell.metadata.get("tags", [])))
@@ -77,14 +85,17 @@ def _page_cells(cell: NotebookNode, files: Path) -> list[NotebookNode]:
         return [cell]
     shown = [new_markdown_cell(_markdown(out, files)) for out in cell.outputs if record_of(out)]
     cell.outputs = [output for output in cell.outputs if not record_of(output)]
+    if has_tag(cell, "solution"):
+        opening = new_markdown_cell('<details class="solution"><summary>Solution</summary>')
+        return [opening, cell, *shown, new_markdown_cell("</details>")]
     if cell.source.startswith("chapter.say(") and not cell.outputs:
         return shown
     if has_tag(cell, "parameters"):
         cell.metadata.tags.append("hide-input")
-        cell.metadata.mystnb = {
-            "code_prompt_show": "Show the parameters of this run",
-            "code_prompt_hide": "Hide the parameters",
-        }
+    if has_tag(cell, "hide-input"):
+        what = next((what for call, what in _FOLDS.items() if call in cell.source), "the code")
+        what = "the parameters of this run" if has_tag(cell, "parameters") else what
+        cell.metadata.mystnb = {"code_prompt_show": f"Show {what}", "code_prompt_hide": "Hide"}
     return [cell, *shown]
 
 
@@ -102,28 +113,31 @@ def _markdown(output: NotebookNode, files: Path) -> str:
             caption = block("div", 'class="result-note"', record["caption"])
             return block("div", 'class="result-table"', table, caption)
         case "figure":
-            return _figure(record, output.data["image/png"], files)
+            return _figure(record, figure_files(output), files)
     return ""
 
 
-def _figure(record: dict[str, Any], wide: str, files: Path) -> str:
+def _figure(record: dict[str, Any], content: dict[str, bytes], files: Path) -> str:
     name = record["name"]
-    (files / f"{name}.png").write_bytes(base64.b64decode(wide))
-    (files / f"{name}-narrow.png").write_bytes(base64.b64decode(record["narrow"]))
-    for kind in ("csv", "pdf"):
-        (files / f"{name}.{kind}").write_bytes(base64.b64decode(record[kind]))
+    for file, data in (
+        content | {f"{name}-narrow.png": base64.b64decode(record["narrow"])}
+    ).items():
+        (files / file).write_bytes(data)
     address = f"../downloads/{files.name}/{name}"
     picture = (
         f'<div><picture><source media="(max-width: 576px)" srcset="{address}-narrow.png">'
         f'<img src="{address}.png" alt="{escape(record["alt"])}" width="{record["width"]}">'
         "</picture></div>"
     )
-    data = f'<a href="{address}.csv" download>Data (CSV)</a>'
-    caption = block("figcaption", 'class="result-note"', f"{record['caption']} {data}")
+    links = (
+        f'<a href="{address}.csv" download>Data (CSV)</a> · '
+        f'<a href="{address}.pdf" download>Figure (PDF)</a>'
+    )
+    caption = block("figcaption", 'class="result-note"', f"{record['caption']} {links}")
     return block("figure", f'class="result" id="figure-{name}"', picture, caption)
 
 
-def _links(name: str, repository: str | None) -> str:
+def _links(name: str, repository: str) -> str:
     links = [f'<a href="../downloads/{name}.ipynb" download>Download the notebook</a>']
     if repository:
         links.append(f'<a href="{repository}/blob/HEAD/notebooks/{name}.py">Source</a>')
@@ -133,18 +147,6 @@ def _links(name: str, repository: str | None) -> str:
                 f'<a href="{colab}/blob/{_NOTEBOOK_BRANCH}/{name}.ipynb">Open in Colab</a>'
             )
     return f'<p class="chapter-links">{" · ".join(links)}</p>'
-
-
-def _installation(repository: str | None) -> NotebookNode:
-    if repository is None:
-        return new_markdown_cell(
-            "This notebook needs the `isotropy-icl` package: run `pip install .` in its repository."
-        )
-    return new_code_cell(
-        "import importlib.util\n\n"
-        'if importlib.util.find_spec("isotropy_icl") is None:\n'
-        f"    %pip install --quiet git+{repository}"
-    )
 
 
 def _write(cells: list[NotebookNode], path: Path) -> None:

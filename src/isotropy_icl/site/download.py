@@ -1,0 +1,62 @@
+"""A chapter as a notebook that runs by itself, in JupyterLab or Colab."""
+
+import copy
+import re
+from pathlib import PurePosixPath
+
+from nbformat import NotebookNode
+from nbformat.v4 import new_code_cell, new_markdown_cell
+
+from isotropy_icl import __version__
+from isotropy_icl.chapter.notebook import RECORD_KEY
+from isotropy_icl.site.sources import has_tag
+
+# A Markdown link with no scheme, outside code.
+_LOCAL_LINK = re.compile(r"(`+).*?\1|\[([^][]+)\]\(([\w./-]+\.(?:ipynb|md))(#[\w-]*)?\)", re.DOTALL)
+
+
+def standalone(
+    cells: list[NotebookNode], repository: str, commit: str | None
+) -> list[NotebookNode]:
+    sources = repository and f"{repository}/blob/{commit or 'HEAD'}"
+    cells = copy.deepcopy(cells)
+    for cell in cells:
+        if cell.cell_type == "markdown":
+            cell.source = _reachable(cell.source, sources)
+        if has_tag(cell, "hide-input") or has_tag(cell, "solution"):
+            cell.metadata.update(jupyter={"source_hidden": True}, cellView="form")
+        for output in cell.get("outputs", []):
+            output.get("metadata", {}).pop(RECORD_KEY, None)
+            if text := output.get("data", {}).get("text/markdown"):
+                output.data["text/markdown"] = _reachable(text, sources)
+                output.data["text/plain"] = output.data["text/markdown"]
+    return [_installation(repository, commit), *cells]
+
+
+def _reachable(markdown: str, sources: str) -> str:
+    """The book's other pages are not beside a download: link to their sources, or to nothing."""
+
+    def relink(found: re.Match[str]) -> str:
+        _, text, target, anchor = found.groups("")
+        if not (target and sources):
+            return text or found[0]
+        if target.endswith(".ipynb"):
+            return f"[{text}]({sources}/notebooks/{PurePosixPath(target).stem}.py)"
+        return f"[{text}]({sources}/book/{target.removeprefix('../')}{anchor})"
+
+    return _LOCAL_LINK.sub(relink, markdown)
+
+
+def _installation(repository: str, commit: str | None) -> NotebookNode:
+    release = f"isotropy-icl {__version__}" + (f", commit {commit[:12]}" if commit else "")
+    if not repository:
+        return new_markdown_cell(
+            f"This notebook was built with {release}. To install that, run `pip install .` in its "
+            "repository."
+        )
+    return new_code_cell(
+        f"# Built with {release}. An installed copy is left as it is.\n"
+        "import importlib.util\n\n"
+        'if importlib.util.find_spec("isotropy_icl") is None:\n'
+        f"    %pip install --quiet git+{repository}" + (f"@{commit}" if commit else "")
+    )
