@@ -1,23 +1,27 @@
 """The experiment of appendix J.2, on the tiny models of this folder's fixtures."""
 
 import dataclasses
+import re
+import shlex
 import shutil
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from typer.testing import CliRunner
 
 import isotropy_icl as icl
 from isotropy_icl import cli
 from isotropy_icl._project import shipped_root
+from isotropy_icl._values import parse_assignments, read_value
 from isotropy_icl.experiments import load_results
 from isotropy_icl.experiments.llm import experiment as llm
 from isotropy_icl.experiments.llm import settings as llm_design
 from isotropy_icl.experiments.llm import tables as llm_tables
 from isotropy_icl.experiments.llm.experiment import EXPERIMENT
-from isotropy_icl.language import wordnet
+from isotropy_icl.language import geometry, pretrained, wordnet
 from isotropy_icl.language.words import read_words
 from isotropy_icl.runs.plan import Plan
 from isotropy_icl.runs.store import Store
@@ -25,6 +29,7 @@ from isotropy_icl.runs.verify import PlainContext
 
 WORDS = {label: own[:8] for label, own in list(read_words(wordnet.TABLE).items())[:5]}
 SMALL = {"patterns": [[2, 2, 2, 2], [1, 2, 5, 1]], "n_prompts": 23, "queries_per_context": 5}
+RUSSIAN = [("собака", "животное"), ("лошадь", "животное"), ("берёза", "растение")]
 CONTEXT = PlainContext(torch.device("cpu"), WORDS)
 
 
@@ -64,9 +69,18 @@ def test_the_profiles_are_the_papers_design():
         (1, 200, 5)
     }
     units = [unit for unit in recorded.units.values() if unit.subset is not None]
-    assert Counter(u.check for u in units) == {None: 1000, "fresh_context": 60, "float32": 60}
+    larger = [unit for unit in units if unit.model in llm_design.REDUCED.models]
+    assert Counter((u.n_prompts, u.n_contexts, u.check) for u in larger) == {(100, 4, None): 200}
+    units = units[: -len(larger)]
+    checks = dict.fromkeys(["fresh_context", "float32", "letters"], 60)
+    assert Counter(u.check for u in units) == {None: 1000, **checks}
     lead = np.cumsum([1 if "gpt2" in unit.model else -1 for unit in units])
-    assert np.abs(lead).max() <= 7
+    assert np.abs(lead).max() <= 8
+
+
+@pytest.mark.parametrize("change", [{"models": "gpt2"}, {"seed": 1}, {"n_subsets": 20}])
+def test_a_study_of_ones_own_leaves_the_larger_models_out(change):
+    assert not {unit.model for unit in plan(**change).units.values()} & {*llm_design.REDUCED.models}
 
 
 def test_the_shipped_records_are_units_of_the_recorded_design():
@@ -74,13 +88,14 @@ def test_the_shipped_records_are_units_of_the_recorded_design():
     recorded = Plan.of(EXPERIMENT, "recorded", {}, Store.at(shipped_root() / "results"))
     assert not recorded.other_records()
     records = recorded.results().records
-    assert len(EXPERIMENT.verify_sample(records)) == 4
+    sample = [record.unit.model for record in EXPERIMENT.verify_sample(records)]
+    assert Counter(sample) == dict.fromkeys(llm_design.RECORDED_MODELS, 2)
     grams = llm_tables.centres(records)
-    assert set(grams) == set(llm_design.RECORDED_MODELS)
-    for record in [each for each in records if each.unit.subset is not None][:14]:
+    assert set(grams) >= set(llm_design.RECORDED_MODELS)
+    for record in [each for each in records if each.unit.subset in (0, 99)]:
         chosen = llm._choose_subset(record.unit, record.inputs, grams[record.unit.model].to_numpy())
         assert chosen["classes"] == record.data["classes"]
-        words = {label: record.inputs[label] for label in chosen["classes"]}
+        words = llm._labelled(record.unit, record.inputs, chosen["classes"])
         answers = [k for each in llm.sample_contexts(record.unit, words, 3) for k in each.answers]
         assert answers == record.data["patterns"][2]["answer"]
 
@@ -94,6 +109,78 @@ def test_run_prints_the_tables_and_stops_when_subsets_run_out(study):
     assert "Table 2" in printed
     assert "1-2" in printed
     assert f"{5 - n_subsets} units are empty" in printed
+
+
+def test_run_ends_with_the_command_that_shows_that_run(study):
+    results, printed = study
+    *command, folder, _, assignment = shlex.split(printed.splitlines()[-1])
+    assert command == ["isotropy-icl", "build", "--only", "language_models", "--results"]
+    settings = read_value("settings", parse_assignments([assignment])["settings"], dict)
+    again = load_results("llm", "recorded", settings, results=folder)
+    assert again.settings == results.settings
+    assert not again.missing
+
+
+def test_an_absent_model_is_named_first_and_blocks_no_other(study, tiny, word_file, monkeypatch):
+    monkeypatch.setattr(cli.options, "stop_at_ctrl_c", lambda *_: None)
+    options = ["--words", str(word_file), "--results", str(study[0].records[0].path.parents[1])]
+    options += ["--model", "./nowhere", *(f"--set={name}={value}" for name, value in SMALL.items())]
+    both = CliRunner().invoke(cli.app, ["run", "llm", *options, "--model", tiny()])
+    assert both.stderr.startswith("Skipping ./nowhere. Cannot load")
+    assert "Table 2" in both.stdout
+    assert "./nowhere" in str(both.exception)
+    alone = CliRunner().invoke(cli.app, ["run", "llm", *options])
+    assert (both.exit_code, alone.exit_code, alone.stdout) == (1, 1, "")
+    assert "no such folder" in str(alone.exception)
+
+
+def test_a_template_and_an_instruction_reach_the_model(study, tiny, word_file):
+    own = {"template": "Word: {text}\\nKind: {label}.", "instruction": "One of {labels}."}
+    units = plan(models=tiny(), words=word_file, **SMALL, **own).units
+    assert not units.keys() & plan(models=tiny(), words=word_file, **SMALL).units.keys()
+    unit = next(unit for unit in units.values() if unit.subset == 0)
+    data = EXPERIMENT.compute(unit, CONTEXT).data
+    words = {label: WORDS[label] for label in data["classes"]}
+    context = llm.sample_contexts(unit, words, pattern=1)[0]
+    assert re.fullmatch(
+        rf"One of {', '.join(words)}\.\n\n(Word: \w+\nKind: \w+\.\n){{8}}Word: \w+\nKind:",
+        context.text + context.queries[0],
+    )
+    scorer = icl.LabelScorer(tiny(), "bfloat16")
+    scores = scorer.score(context.text, ["Word: N/A\nKind:"], [f" {label}" for label in words])
+    prior = np.divide(data["patterns"][0]["prior"][0], 1000)
+    np.testing.assert_allclose(prior, torch.tensor(scores[0]).softmax(0), atol=0.02)
+
+
+def test_the_encoding_is_no_part_of_the_key_and_a_guess_warns_once(tmp_path):
+    rows = [f"{word}{k},{label}" for word, label in RUSSIAN for k in range(3)]
+    (path := tmp_path / "ru.csv").write_bytes("\n".join(["text,label", *rows]).encode("cp1251"))
+    with pytest.warns(Warning, match="1251") as warned:
+        guessed = plan(words=path, patterns="2,2")
+    assert len(warned) == 1
+    assert guessed.units == plan(words=path, patterns="2,2", encoding="cp1251").units
+    assert list(guessed.inputs) == ["животное", "растение"]
+
+
+@pytest.mark.parametrize("fast", ["float16", "float32"])
+def test_another_precision_is_recorded_and_moves_no_centre(study, monkeypatch, fast):
+    monkeypatch.setattr(pretrained, "fast_dtype", lambda *_: fast)
+    monkeypatch.setattr(llm, "_loaded", {})
+    centres = study[0].records[0]
+    result = EXPERIMENT.compute(centres.unit, CONTEXT)
+    assert (centres.unit.dtype, result.precision) == ("bfloat16", fast)
+    assert result.data["gram"].tolist() == centres.data["gram"]
+    assert agrees(next(each for each in study[0].records if each.unit.subset == 0))
+
+
+def test_the_first_token_pools_as_the_embedding_table_says(study, tiny):
+    table = transformers.AutoModel.from_pretrained(tiny()).get_input_embeddings().weight.detach()
+    encode = pretrained.load_tokenizer(tiny()).encode
+    centres = np.array(
+        [table[[encode(w)[0] for w in own]].mean(0).numpy() for own in WORDS.values()]
+    )
+    found = llm_tables.pooled_centres(study[0].records)[tiny(), "first token"]
+    np.testing.assert_allclose(found, geometry.gram_matrix(centres), atol=0.005)
 
 
 def test_the_tables_say_what_the_public_scorer_says(study, tiny):
@@ -140,11 +227,17 @@ def test_the_checks_repeat_the_first_prompts_or_draw_fresh_contexts(study):
     assert len(paired) == 6
     assert (paired["answer_x"] == paired["answer_y"]).all()
     assert llm_tables.prompt_table(records, "fresh_context")["context"].tolist() == [0, 1, 2] * 2
+    counted = llm_tables.check_table(records).query("check == 'float32'")
+    assert counted["n_right"].sum() == (paired["predicted_y"] == paired["answer_y"]).sum()
+    assert counted["n_same"].sum() == (paired["predicted_x"] == paired["predicted_y"]).sum()
+    letters = next(each for each in records if each.unit.check == "letters")
+    words = llm._labelled(letters.unit, WORDS, letters.data["classes"])
+    assert set(llm.sample_contexts(letters.unit, words, 1)[0].text.split()[2::3]) == set("ABCD")
 
 
 def test_an_interrupted_unit_resumes_to_the_same_record(study, monkeypatch):
     record = next(each for each in study[0].records if each.unit.subset == 0)
-    monkeypatch.setattr(llm, "_CONTEXTS_A_STEP", 2)
+    monkeypatch.setitem(llm._CONTEXTS_A_STEP, "cpu", 2)
     states = []
 
     class Interrupted(PlainContext):
@@ -158,7 +251,7 @@ def test_an_interrupted_unit_resumes_to_the_same_record(study, monkeypatch):
         def restore(self):
             return states[-1] if states else None
 
-    for _ in range(6):
+    for _ in range(5):
         with pytest.raises(KeyboardInterrupt):
             EXPERIMENT.compute(record.unit, Interrupted(CONTEXT.device, WORDS))
     assert EXPERIMENT.compute(record.unit, Interrupted(CONTEXT.device, WORDS)).data == record.data
@@ -196,6 +289,9 @@ def test_a_retrained_folder_is_another_model(tiny, tmp_path):
         ({"patterns": "[[2,2],[3,2,1]]"}, "they have 2 and 3"),
         ({"patterns": "2,0"}, "'patterns' cannot be"),
         ({"patterns": "2,1", "n_minority": 3}, "n_minority is 3"),
+        ({"template": "{label}: {text}"}, "needs {text} and then {label}"),
+        ({"template": "{text} {text} {label}"}, "once each"),
+        ({"template": "{text} {label}", "arrow": "="}, "only one of them"),
     ],
 )
 def test_settings_that_the_words_cannot_fill_are_refused(word_file, overrides, message):

@@ -1,6 +1,7 @@
 from collections import Counter
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -48,3 +49,19 @@ def test_the_longest_prompt_bounds_sampled_ones_closely(tiny):
     contexts = [sample(rng) for _ in range(200)]
     longest = max(len(tokenizer.encode(each.text + each.queries[0])) for each in contexts)
     assert longest <= bound < 1.3 * longest
+
+
+@given(st.text(), st.text(), st.sampled_from(["", " ", "\n", ": "]))
+def test_a_template_keeps_a_users_text_as_it_is(word, label, gap):
+    layout = f"<{{text}}>{gap}{{label}}!"
+    assert prompts.demonstration(word, label, layout) == f"<{word}>{gap}{label}!\n"
+    assert not prompts.query_text(word, layout).endswith(" ")
+
+
+def test_the_longest_prompt_counts_the_instruction(tiny):
+    tokenizer = pretrained.load_tokenizer(tiny())
+    arguments, instruction = (WORDS, [COUNTS], "->", Encoder(tokenizer, False)), "Sort these. " * 9
+    added = np.subtract(
+        prompts.longest_prompts(*arguments, instruction), prompts.longest_prompts(*arguments)
+    )
+    assert added == pytest.approx(len(tokenizer.encode(instruction)), abs=3)

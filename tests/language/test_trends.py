@@ -70,3 +70,20 @@ def test_a_perfect_order_has_its_exact_p_value(n):
     x = np.arange(n)
     exact = stats.permutation_test([x], lambda y: y @ x, permutation_type="pairings").pvalue
     assert trends.trend(x, -(x**2)).p_rho == pytest.approx(exact)
+
+
+def test_the_three_tests_of_many_studies_are_those_of_each():
+    rng, permuted = np.random.default_rng(6), trends.permuted_stable_ranks(GRAM, SUBSETS, 99, 0)
+    studies = RANKS[:, None] * [-0.3, 0, 0.3] + rng.normal(size=(300, 3))
+    found = trends.three_tests(RANKS, studies, SUBSETS, permuted)
+    for index, y in enumerate(studies.T):
+        fit, adjusted = stats.linregress(RANKS, y), trends.adjusted_slope(RANKS, y, SUBSETS)
+        expected = [
+            np.sign(fit.slope) * fit.pvalue,
+            np.sign(fit.slope) * trends.permutation_test(RANKS, y, permuted)[0],
+            np.sign(adjusted[0]) * 2 * stats.t.sf(abs(adjusted[0]) / adjusted[1], adjusted[2]),
+        ]
+        assert [p[index] for p in found.values()] == pytest.approx(expected)
+    for n, y in [(2, studies), (300, np.ones((300, 2)))]:
+        undefined = trends.three_tests(RANKS[:n], y[:n], SUBSETS[:n], permuted[:, :n])
+        assert np.isnan(list(undefined.values())).all()

@@ -1,6 +1,8 @@
 """The commands that compute experiments and read their results."""
 
+import json
 import os
+import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -37,6 +39,20 @@ Model = Annotated[
 Words = Annotated[
     Path | None, typer.Option(metavar="FILE", help="For llm: a table of text and label.")
 ]
+Encoding = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Of the --words file, such as cp1251. Default: detected."),
+]
+
+# The chapter that shows each experiment. Each takes the experiment's settings as a dictionary.
+CHAPTERS = {
+    "transformer": "softmax_transformers",
+    "linear": "softmax_transformers",
+    "llm": "language_models",
+    "planted": "planted",
+    "training_mix": "nearest_mean",
+    "initialisation": "what_attention_learns",
+}
 
 
 def _has_setting(experiment: str, setting: str) -> bool:
@@ -48,13 +64,18 @@ def _overrides(
     assignments: list[str] | None,
     model: list[str] | None,
     words: Path | None,
+    encoding: str | None,
 ) -> dict[str, Any]:
     from isotropy_icl._values import parse_assignments
 
     overrides: dict[str, Any] = parse_assignments(assignments or [])
     if overrides and experiment is None:
         raise InputError(f"--set needs an experiment. Choose from: {', '.join(NAMES)}.")
-    for flag, setting, value in [("--model", "models", model), ("--words", "words", words)]:
+    for flag, setting, value in [
+        ("--model", "models", model),
+        ("--words", "words", words),
+        ("--encoding", "encoding", encoding),
+    ]:
         if not value:
             continue
         if experiment is None or not _has_setting(experiment, setting):
@@ -103,6 +124,18 @@ def _chosen_records(
     return found.records + others
 
 
+def _build_command(plan: "Plan[Any, Any]", changed: set[str], results: Path | None) -> str:
+    """The command whose chapter shows exactly this plan."""
+    command = ["isotropy-icl", "build", "--only", CHAPTERS[plan.experiment.name]]
+    if plan.profile != "recorded":
+        command += ["--profile", plan.profile]
+    if results:
+        command += ["--results", str(results)]
+    if settings := plan.settings.model_dump(mode="json", include=changed):
+        command += ["--set", f"settings={json.dumps(settings, ensure_ascii=False)}"]
+    return shlex.join(command)
+
+
 @app.command()
 def run(
     experiment: ExperimentName,
@@ -119,17 +152,25 @@ def run(
     ] = None,
     model: Model = None,
     words: Words = None,
+    encoding: Encoding = None,
 ) -> None:
     """Compute an experiment's missing units. Run it again to resume."""
     options.stop_at_ctrl_c("Stopped. Run the same command again to resume.")
+    from isotropy_icl.experiments.availability import without_absent_models
     from isotropy_icl.runs import runner
 
-    plan = _plan(experiment, profile, _overrides(experiment, assignments, model, words), results)
+    overrides = _overrides(experiment, assignments, model, words, encoding)
+    plan, absent = without_absent_models(_plan(experiment, profile, overrides, results))
     n_computed = runner.run(plan, device, workers, scheduler, log=True)
     records = plan.results().records
-    print(f"{experiment}: all {len(records)} units are done, {n_computed} of them computed now.")
+    done = f"{len(records)} units" if absent else f"all {len(records)} units"
+    print(f"{experiment}: {done} are done, {n_computed} of them computed now.")
     if summary := plan.experiment.summary(records):
         print(f"\n{summary}")
+    if experiment in CHAPTERS:
+        print(f"\nFor this run's chapter:\n{_build_command(plan, set(overrides), results)}")
+    if absent:
+        raise IclError(f"Not run, for the reasons given above: {', '.join(absent)}.")
 
 
 @app.command()
@@ -141,12 +182,13 @@ def status(
     device: Device = "auto",
     model: Model = None,
     words: Words = None,
+    encoding: Encoding = None,
 ) -> None:
     """Show the units done and missing, and estimate the time left."""
     options.stop_at_ctrl_c()
     from isotropy_icl.runs.status import status_table
 
-    overrides = _overrides(experiment, assignments, model, words)
+    overrides = _overrides(experiment, assignments, model, words, encoding)
     names = NAMES if experiment is None else [experiment]
     print(status_table([_plan(name, profile, overrides, results) for name in names], device))
 
@@ -159,13 +201,14 @@ def export(
     assignments: Assignments = None,
     model: Model = None,
     words: Words = None,
+    encoding: Encoding = None,
 ) -> None:
     """Print an experiment's results as tidy CSV."""
     options.stop_at_ctrl_c()
     from isotropy_icl._csv import to_csv
     from isotropy_icl.runs.export import export_table
 
-    overrides = _overrides(experiment, assignments, model, words)
+    overrides = _overrides(experiment, assignments, model, words, encoding)
     records = _chosen_records(experiment, profile, overrides, results)
     # As bytes, so that the table is UTF-8 whatever the locale.
     table = to_csv(export_table(get_experiment(experiment), records)).encode()
@@ -221,13 +264,14 @@ def copy(
     assignments: Assignments = None,
     model: Model = None,
     words: Words = None,
+    encoding: Encoding = None,
 ) -> None:
     """Copy finished units into another results folder. Nothing is overwritten."""
     options.stop_at_ctrl_c()
     from isotropy_icl.runs.export import copy_records
     from isotropy_icl.runs.store import Store
 
-    overrides = _overrides(experiment, assignments, model, words)
+    overrides = _overrides(experiment, assignments, model, words, encoding)
     records = _chosen_records(experiment, profile, overrides, results)
     n_copied = copy_records(experiment, records, Store.at(to))
     print(f"Copied {n_copied} records to {to}. It had the other {len(records) - n_copied}.")

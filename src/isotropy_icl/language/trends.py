@@ -1,6 +1,6 @@
 """The statistics of appendix J.2, and tests that allow for subsets sharing their classes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -74,15 +74,46 @@ def permutation_test(x: ArrayLike, y: ArrayLike, permuted: Array) -> tuple[float
     return float((1 + np.sum(np.abs(null) >= abs(observed) - 1e-6)) / (1 + len(null))), null
 
 
-def adjusted_slope(x: ArrayLike, y: ArrayLike, subsets: Subsets) -> tuple[float, float, float]:
-    """Slope, standard error and degrees of freedom, once each class has its own effect."""
+def adjusted_slope(x: ArrayLike, y: ArrayLike, subsets: Subsets) -> tuple[Any, Any, float]:
+    """Slope, standard error and degrees of freedom, once each class has its own effect.
+
+    ``y`` is ``[subset]``, or ``[subset, study]`` for a slope and an error a study.
+    """
     present = (subsets[:, :, None] == np.unique(subsets)).any(axis=1).astype(np.float64)
     both = np.column_stack([x, y]).astype(np.float64)
     effects, _, rank, _ = np.linalg.lstsq(present, both)
-    x_left, y_left = (both - present @ effects).T
+    left = both - present @ effects
+    x_left, y_left = left[:, 0], left[:, 1:].reshape(np.shape(y))
     freedom = len(both) - rank - 1
     if freedom < 1 or not _varies(x_left):
         return _NAN, _NAN, _NAN
     slope = x_left @ y_left / (x_left @ x_left)
-    error = np.sqrt(np.sum((y_left - slope * x_left) ** 2) / freedom / (x_left @ x_left))
-    return float(slope), float(error), float(freedom)
+    scatter = np.sum((y_left - np.multiply.outer(x_left, slope)) ** 2, axis=0) / freedom
+    return slope, np.sqrt(scatter / (x_left @ x_left)), float(freedom)
+
+
+def three_tests(x: ArrayLike, y: Array, subsets: Subsets, permuted: Array) -> dict[str, Array]:
+    """Each test's two-sided p-values for the studies ``y[subset, study]``, negative if it falls.
+
+    ``plain`` is the paper's test, ``dealt`` is `permutation_test`, and ``by_class`` tests
+    `adjusted_slope`. What is undefined is NaN.
+    """
+
+    def unit(columns: Array) -> Array:
+        centred = columns - columns.mean(axis=0)
+        lengths = np.linalg.norm(centred, axis=0)
+        return centred / np.where(lengths > 1e-9, lengths, _NAN)
+
+    def signed(t: Array, freedom: float) -> Array:
+        return np.copysign(2 * stats.t.sf(np.abs(t), freedom), t)
+
+    x, freedom = np.asarray(x, dtype=np.float64), len(y) - 2 if len(y) > 2 else _NAN
+    r, chance = (unit(x) @ unit(y)).clip(-1, 1), unit(permuted.T).T @ unit(y)
+    as_large = np.sum(np.abs(chance) >= np.abs(r) - 1e-6, axis=0)
+    slope, error, left = adjusted_slope(x, y, subsets)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        plain = signed(r * np.sqrt(freedom / (1 - r**2)), freedom)
+        by_class = signed(np.divide(slope, error), left)
+    dealt = np.copysign((1 + as_large) / (1 + len(chance)), r)
+    found = {"plain": plain, "dealt": dealt, "by_class": by_class}
+    return {name: np.where(np.isnan(plain), _NAN, p) for name, p in found.items()}

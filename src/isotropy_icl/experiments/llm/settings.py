@@ -2,11 +2,13 @@
 
 import math
 from pathlib import PurePath
+from string import ascii_uppercase
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from isotropy_icl.language.geometry import count_candidates
+from isotropy_icl.language.prompts import TEMPLATE, Layout
 from isotropy_icl.runs.experiment import Settings
 
 PAPER_MODELS = (
@@ -25,6 +27,8 @@ Count = Annotated[int, Field(ge=1, le=100_000)]
 Name = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda v: str(v) if isinstance(v, PurePath) else v)
 ]
+# A shell makes it hard to type a line break.
+Lines = Annotated[str, Field(min_length=1), AfterValidator(lambda v: v.replace("\\n", "\n"))]
 
 
 class Design(Settings):
@@ -35,6 +39,8 @@ class Design(Settings):
     n_prompts: Count = 200
     queries_per_context: Count = 1
     arrow: Name = "->"
+    template: Lines | None = None  # one example, with {text} and {label}; None is the paper's line
+    instruction: Lines | None = None
     chat_template: bool = False
     dtype: Literal["float32", "bfloat16"] = "bfloat16"
     seed: Annotated[int, Field(ge=0)] = 0
@@ -56,6 +62,22 @@ class Design(Settings):
             )
         return tuple(tuple(sorted(counts, reverse=True)) for counts in patterns)
 
+    @field_validator("template")
+    @classmethod
+    def _text_then_label(cls, template: str | None) -> str | None:
+        if template and not (
+            TEMPLATE.fullmatch(template)
+            and template.count("{text}") == template.count("{label}") == 1
+        ):
+            raise ValueError("it needs {text} and then {label}, once each")
+        return template
+
+    @model_validator(mode="after")
+    def _one_layout(self) -> Self:
+        if self.template and self.arrow != "->":
+            raise ValueError("a template takes the place of the arrow, so give only one of them")
+        return self
+
     @model_validator(mode="after")
     def _enough_classes(self) -> Self:
         if self.n_queried > self.n_classes:
@@ -63,6 +85,10 @@ class Design(Settings):
                 f"n_minority is {self.n_minority}, but the patterns have {self.n_classes} classes"
             )
         return self
+
+    @property
+    def layout(self) -> Layout:
+        return self.template or self.arrow
 
     @property
     def n_classes(self) -> int:
@@ -80,8 +106,9 @@ class Design(Settings):
 class LlmSettings(Design):
     models: Annotated[tuple[Name, ...], Field(min_length=1)] = PAPER_MODELS
     words: Name | None = None  # a file of text and label; None is the WordNet table
+    encoding: Name | None = None  # of that file; None detects it
     n_subsets: Count = 500  # or as many as pass the Frobenius filter, if that is fewer
-    checked_models: tuple[Name, ...] = ()  # those that also get the two checks
+    checked_models: tuple[Name, ...] = ()  # those that also get the checks
     n_checks: Annotated[int, Field(ge=0)] = 30
 
 
@@ -91,7 +118,7 @@ class LlmUnit(Design):
     model: str
     fingerprint: str | None = None  # of a model folder
     subset: int | None = None  # a place in the random order of subsets that pass the filter
-    check: Literal["fresh_context", "float32"] | None = None
+    check: Literal["fresh_context", "float32", "letters", "pooling"] | None = None
 
 
 PROFILES = {
@@ -109,6 +136,19 @@ PROFILES = {
     ),
 }
 
+# The recorded profile adds two larger models, in a design that one CPU core can afford.
+REDUCED = LlmSettings(
+    models=("HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"),
+    n_subsets=100,
+    n_prompts=100,
+    queries_per_context=25,
+)
+
+
+def studies(settings: LlmSettings) -> list[LlmSettings]:
+    """Any change of a setting leaves the larger models out, so nobody gets them unasked."""
+    return [settings, REDUCED] if settings == PROFILES["recorded"] else [settings]
+
 
 def plan_units(
     settings: LlmSettings, n_labels: int, fingerprints: dict[str, str | None]
@@ -121,6 +161,8 @@ def plan_units(
         geometry = LlmUnit(**design, model=model, fingerprint=fingerprint)
         checked = model in settings.checked_models
         turns[0, index] = [geometry]
+        if checked and settings.n_checks:
+            turns[0, index].append(geometry.model_copy(update={"check": "pooling"}))
         for first in range(0, n_subsets, _CHECK_EVERY):
             subsets = range(first, min(first + _CHECK_EVERY, n_subsets))
             units = [geometry.model_copy(update={"subset": subset}) for subset in subsets]
@@ -131,7 +173,7 @@ def plan_units(
 
 
 def _checks(unit: LlmUnit) -> list[LlmUnit]:
-    """The unit again on a sample, with one of its two shortcuts taken away."""
+    """The unit again on a sample, without one of its two shortcuts, or with letters as labels."""
     sample = unit.model_copy(update={"n_prompts": math.ceil(_CHECK_SHARE * unit.n_prompts)})
     checks = []
     if unit.queries_per_context > 1:
@@ -140,4 +182,6 @@ def _checks(unit: LlmUnit) -> list[LlmUnit]:
         )
     if unit.dtype != "float32":
         checks.append(sample.model_copy(update={"check": "float32", "dtype": "float32"}))
+    if unit.n_classes <= len(ascii_uppercase):
+        checks.append(sample.model_copy(update={"check": "letters"}))
     return checks

@@ -9,11 +9,13 @@ A record holds, for each pattern, classes as indices into its ``classes``:
 
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from isotropy_icl._checks import Array
 from isotropy_icl.experiments.llm.settings import LlmUnit
 from isotropy_icl.language.geometry import Subsets
 from isotropy_icl.language.trends import Trend, mean_and_error, trend
@@ -26,6 +28,9 @@ _ACCURACY_COLUMNS = [
     *("model", "subset", "pattern", "stable_rank", "n_prompts", "accuracy", "accuracy_se"),
     *("corrected_accuracy", "n_wrong", "n_wrong_to_majority", "frobenius_norm", "classes"),
     *("counts", "n_contexts", "dtype"),
+]
+_CHECK_COLUMNS = [
+    *("model", "check", "subset", "pattern", "n_prompts", "n_right", "n_right_again", "n_same")
 ]
 _TREND_COLUMNS = ["model", "pattern", "n_subsets", "mean", *Trend._fields]
 
@@ -73,7 +78,7 @@ def accuracy_table(records: Records, check: str | None = None) -> pd.DataFrame:
                 "classes": "|".join(data["classes"]),
                 "counts": " ".join(map(str, unit.patterns[number - 1])),
                 "n_contexts": unit.n_contexts,
-                "dtype": unit.dtype,
+                "dtype": record.provenance["precision"],
             }
         )
     return pd.DataFrame(rows, columns=_ACCURACY_COLUMNS)
@@ -93,6 +98,38 @@ def prompt_table(records: Records, check: str | None = None) -> pd.DataFrame:
             part |= {name: labels[found[name]], f"{name}_count": counts[rank], f"{name}_rank": rank}
         parts.append((record.unit, number, part))
     return _stack(parts, codes)
+
+
+def check_table(records: Records) -> pd.DataFrame:
+    """One row a repeated model, subset and pattern, on as many prompts as the check asked.
+
+    Of ``n_prompts``, ``n_right`` were right in the run and ``n_right_again`` in the check, and
+    ``n_same`` got one answer in both.
+    """
+    main = {
+        (record.unit.model, record.unit.subset): record.data.get("patterns")
+        for record in records
+        if not record.unit.check
+    }
+    rows = []
+    for record in records:
+        unit = record.unit
+        if unit.check and (first := main.get((unit.model, unit.subset))):
+            for number, again in enumerate(record.data.get("patterns", []), start=1):
+                n, before = unit.n_prompts, first[number - 1]
+                pairs = [
+                    (before["predicted"][:n], before["answer"][:n]),
+                    (again["predicted"], again["answer"]),
+                    (again["predicted"], before["predicted"][:n]),
+                ]
+                counts = [np.equal(*pair).sum() for pair in pairs]
+                rows.append((unit.model, unit.check, unit.subset, number, n, *counts))
+    return pd.DataFrame(rows, columns=_CHECK_COLUMNS)
+
+
+def printed_tables() -> pd.DataFrame:
+    """The values that the paper prints in its Tables 2 and 3, each from 500 subsets."""
+    return pd.read_csv(Path(__file__).with_name("printed.csv"))
 
 
 def _label_codes(records: Records) -> dict[str, int]:
@@ -123,7 +160,16 @@ def centres(records: Records) -> dict[str, pd.DataFrame]:
     return {
         record.unit.model: pd.DataFrame(record.data["gram"], *[record.data["classes"]] * 2)
         for record in records
-        if record.unit.subset is None
+        if record.unit.subset is None and not record.unit.check
+    }
+
+
+def pooled_centres(records: Records) -> dict[tuple[str, str], Array]:
+    """The same inner products for each checked model and each other way to pool a word's tokens."""
+    return {
+        (record.unit.model, pooling): np.array(gram)
+        for record in records
+        for pooling, gram in record.data.get("pooled", {}).items()
     }
 
 

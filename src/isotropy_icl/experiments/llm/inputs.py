@@ -1,0 +1,47 @@
+"""The words that a study asks for, checked against its patterns."""
+
+from functools import lru_cache
+from pathlib import Path
+
+from isotropy_icl.errors import InputError
+from isotropy_icl.experiments.llm.settings import LlmSettings
+from isotropy_icl.language import wordnet
+from isotropy_icl.language.words import Words, read_words
+
+
+def study_words(settings: LlmSettings) -> Words:
+    words = _read_once(settings.words or wordnet.TABLE, settings.encoding)
+    _check_words(settings, words)
+    return words
+
+
+def _read_once(path: str | Path, encoding: str | None) -> Words:
+    """Planning and checking all need the words, but a file should warn of its encoding once."""
+    try:
+        file = Path(path).expanduser().stat()
+    except OSError:
+        return read_words(path, encoding)  # which says what is wrong
+    return _read_version(path, encoding, (file.st_ino, file.st_size, file.st_mtime_ns))
+
+
+@lru_cache(maxsize=1)
+def _read_version(path: str | Path, encoding: str | None, version: object) -> Words:
+    return read_words(path, encoding)
+
+
+def _check_words(settings: LlmSettings, words: Words) -> None:
+    source = settings.words or "The WordNet table"
+    if len(words) < settings.n_classes:
+        smaller = [[4] * len(words), [*range(len(words) + 1, 1, -1)]]
+        raise InputError(
+            f"{source} has {len(words)} classes, but the patterns have {settings.n_classes}. Add "
+            f"classes, or give shorter patterns, such as --set patterns='{smaller}'."
+        )
+    # Any class may get any count, and a queried class must have a word left over.
+    needed = max(max(each[0], each[-settings.n_queried] + 1) for each in settings.patterns)
+    if short := [f"{label!r} has {len(own)}" for label, own in words.items() if len(own) < needed]:
+        more = f" and {len(short) - 5} more" if len(short) > 5 else ""
+        raise InputError(
+            f"{source} has too few words: the patterns need {needed} in every class, but "
+            f"{', '.join(short[:5])}{more}. Add words, drop those classes or use smaller counts."
+        )
