@@ -198,5 +198,6 @@ def _read_lines(path: Path, encoding: str | None, max_bytes: int) -> Iterator[st
 def _likeliest_encoding(data: bytes) -> str | None:
     # A table is mostly punctuation, which the default threshold takes for a wrong decoding.
     readings = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0)
-    # Best first, but bytes are hardly ever valid UTF-8 by chance.
-    return max((each.encoding for each in readings), key="utf_8".__eq__, default=None)
+    # Bytes are hardly ever valid UTF-8 by chance. Code pages go by their likeness to a language.
+    best = max(readings, key=lambda each: (each.encoding == "utf_8", each.coherence), default=None)
+    return best.encoding if best else None

@@ -103,7 +103,7 @@ def test_markdown_has_no_quoting(read):
 @pytest.mark.parametrize("word", ["café", "Müller", "piñata", "maçã", "œuf", "€5", "it’s", "À"])
 def test_a_small_western_file_is_read_with_one_warning(read, word):
     content = f"text,label\n{word},food\nlion,animal\nsea otter,animal\n{word} 2,food\n"
-    with pytest.warns(UserWarning, match=f"read as cp1252, which gives '{word}'") as caught:
+    with pytest.warns(UserWarning, match=f"read as cp125., which gives '{word}'") as caught:
         assert read(content.encode("cp1252"))["food"] == [word, f"{word} 2"]
     assert len(caught) == 1
 
