@@ -25,7 +25,7 @@ energy: float = 480.0  # sum of the squared singular values, F
 stable_ranks: list[float] = None  # spectra to compare; by default 1.2, 0.3 K and K
 n_tasks: int = None  # tasks behind each estimate; by default set by the profile
 
-# %% tags=["hide-input"]
+# %%
 import numpy as np
 import pandas as pd
 import torch
@@ -37,9 +37,10 @@ from isotropy_icl.chapter import Chapter, plots
 from isotropy_icl.stats import Estimate, agrees, at_least, at_most
 from isotropy_icl.tasks.haar import haar_frames
 
-chapter = Chapter(globals(), n_tasks={"smoke": 2_000, "recorded": 20_000, "paper": 200_000})
-n_classes = len(counts)
-stable_ranks = stable_ranks or [1.2, max(1.5, round(0.3 * n_classes, 1)), n_classes]
+sizes = {"smoke": 2_000, "recorded": 20_000, "paper": 200_000}
+chapter = Chapter(globals(), n_tasks=sizes)
+K = len(counts)
+stable_ranks = stable_ranks or [1.2, max(1.5, round(0.3 * K, 1)), K]
 
 # %% [markdown]
 # ## A task
@@ -52,30 +53,37 @@ stable_ranks = stable_ranks or [1.2, max(1.5, round(0.3 * n_classes, 1)), n_clas
 # Each task gets new $U$ and $V$. So "class 2" has no meaning that lasts from one task to the next,
 # and the only way to classify the query is to read the examples. What all tasks share is the
 # *spectrum*, the list of singular values. It is called $\Sigma$ in training and $\Lambda$ in testing.
+#
+# Do sampled tasks have that spectrum, and that noise?
 
 # %%
-spectrum = icl.power_law_spectrum(n_classes, exponent=0.5, energy=energy)
+spectrum = icl.power_law_spectrum(K, exponent=0.5, energy=energy)
 tasks = icl.sample_tasks(spectrum, counts, dim, n_tasks, query_class=0, seed=seed)
-tasks
 
-# %% tags=["hide-input"]
-spectrum_error = np.abs(
-    np.linalg.svd(tasks.centers[:1000], compute_uv=False) / spectrum[0] - spectrum / spectrum[0]
-).max()
-query_noise = (tasks.query - tasks.centers[:, 0]).numpy()
-noise_variance = Estimate.mean((query_noise**2).mean(axis=1))
-centre_energy = Estimate.mean((tasks.centers[:, 0] ** 2).sum(dim=1).numpy() / (energy / n_classes))
+centres = tasks.centers.numpy()  # [task, class, dim]
+found = np.linalg.svd(centres, compute_uv=False)
+by_task = pd.DataFrame(
+    {
+        "spectrum_error": np.abs(found - spectrum).max(axis=1) / spectrum[0],
+        "noise_variance": np.mean((tasks.query.numpy() - centres[:, 0]) ** 2, axis=1),
+        "share_of_energy": np.sum(centres[:, 0] ** 2, axis=1) / (energy / K),
+    }
+)
+by_task.head(3)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+noise, share = Estimate.mean(by_task.noise_variance), Estimate.mean(by_task.share_of_energy)
 chapter.claim(
     "definition-1",
     "Definition 1",
     "Every task has the prescribed spectrum and unit noise, and each class gets an equal share of "
     "the spectrum's energy on average.",
-    check=at_most(spectrum_error, 1e-4)
-    & agrees(noise_variance, 1, within=0.05)
-    & agrees(centre_energy, 1, within=0.05),
-    evidence=f"The singular values of {min(n_tasks, 1000):,} tasks are off by at most "
-    f"{spectrum_error:.0e} of the largest. Over {n_tasks:,} tasks the noise has variance "
-    f"{noise_variance:.3f}, and the first class holds {centre_energy:.3f} times its equal share.",
+    check=at_most(by_task.spectrum_error.max(), 1e-4)
+    & agrees(noise, 1, within=0.05)
+    & agrees(share, 1, within=0.05),
+    evidence=f"In {n_tasks:,} tasks, singular values are off by at most "
+    f"{by_task.spectrum_error.max():.0e} of the largest. The noise has variance {noise:.3f}, and "
+    f"the first class holds {share:.3f} times its equal share.",
 )
 
 # %% [markdown]
@@ -91,35 +99,46 @@ chapter.claim(
 # one line, and $K$ when they are orthogonal and equally long, which the paper calls *isotropic*.
 #
 # A row of $U$ is a unit vector, so every centre lies on an ellipsoid whose half-axes are the
-# singular values. With two classes we can draw it.
+# singular values. With two classes we can draw it. Watch the centres line up as the ellipse
+# flattens.
 
-# %% tags=["hide-input"]
+# %%
+turn = np.radians(32)
+U = np.array([[np.cos(turn), np.sin(turn)], [np.sin(turn), -np.cos(turn)]])
+scatter = chapter.random.normal(size=(2, 40, 2))  # [class, example, dim]
+
+
+def two_classes(stable_rank, k):
+    centre = U[k] * icl.spiked_spectrum(2, stable_rank, energy=72)
+    x, y = (centre + scatter[k]).T
+    return {"centre_x": centre[0], "centre_y": centre[1], "x": x, "y": y}
+
+
+points = chapter.sweep(two_classes, stable_rank=[1.03, 1.3, 2], k=[0, 1])
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 figure, axes = plots.panels(3, columns=3, height=2.7)
-turn, circle = np.radians(32), np.linspace(0, 2 * np.pi, 200)
-rotation = np.array([[np.cos(turn), np.sin(turn)], [np.sin(turn), -np.cos(turn)]])
-clouds = np.random.default_rng(seed).normal(size=(2, 40, 2))
-rows = []
-for panel, rank in zip(axes, (1.03, 1.3, 2), strict=True):
-    half_axes = icl.spiked_spectrum(2, rank, energy=72)
-    centers = rotation * half_axes
-    panel.plot(half_axes[0] * np.cos(circle), half_axes[1] * np.sin(circle), color="#aaaaaa")
-    apart = centers[0] - centers[1]
-    panel.axline((0, 0), (-apart[1], apart[0]), color=plots.GREY, linestyle="--", linewidth=1)
-    for k, color in enumerate(plots.COLORS[:2]):
-        panel.scatter(*(centers[k] + clouds[k]).T, s=6, color=color, alpha=0.6, linewidth=0)
-        panel.annotate("", centers[k], (0, 0), arrowprops={"arrowstyle": "-|>", "color": color})
-        rows += [(rank, k, *point) for point in centers[k] + clouds[k]]
-    panel.set(xlim=(-10, 10), ylim=(-10, 10), aspect="equal", title=f"stable rank {rank:g}")
-    panel.set(xlabel="first direction", ylabel="second direction")
+circle = np.linspace(0, 2 * np.pi, 200)
+for panel, (rank, rows) in zip(axes, points.groupby("stable_rank"), strict=False):
+    ends = rows.groupby("k")[["centre_x", "centre_y"]].first().to_numpy()
+    wide, tall = np.linalg.norm(ends, axis=0)
+    panel.plot(wide * np.cos(circle), tall * np.sin(circle), color="#aaaaaa", gid="guide")
+    across, up = ends[0] - ends[1]
+    panel.axline((0, 0), (-up, across), color=plots.GREY, linestyle="--", lw=1, gid="guide")
+    for (k, cloud), color in zip(rows.groupby("k"), plots.COLORS, strict=False):
+        panel.scatter(cloud.x, cloud.y, s=6, color=color, alpha=0.6, linewidth=0)
+        panel.annotate("", ends[k], (0, 0), arrowprops={"arrowstyle": "-|>", "color": color})
+    reach = 1.05 * points[["x", "y"]].abs().max(axis=None)
+    panel.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")
+    panel.set(xlabel="first direction", ylabel="second direction", title=f"stable rank {rank:g}")
 chapter.figure(
     figure,
     "two-classes",
-    caption="Two classes with the same energy, the same $U$ and 40 examples each. Arrows are the "
-    "centres. On the dashed line a point overlaps equally with both, so it is the boundary that "
-    "the model below draws. As the ellipse flattens the centres line up, until both classes lie "
-    "on one side of it.",
-    alt="Three ellipses, from nearly flat to round, each with two arrows and two clouds of points.",
-    data=pd.DataFrame(rows, columns=["stable_rank", "class", "first", "second"]),
+    caption=f"Two classes with the same energy, the same $U$ and {scatter.shape[1]} examples each. "
+    "Arrows are the centres. On the dashed line a point overlaps equally with both, so it is the "
+    "boundary that the model below draws.",
+    alt="An ellipse for each stable rank, with two arrows and two clouds of points.",
+    data=points,
 )
 
 # %% [markdown]
@@ -127,27 +146,36 @@ chapter.figure(
 # paper keeps $F$ fixed and uses a *spiked* spectrum: one large singular value, and $K-1$ equal small
 # ones.
 
-# %% tags=["hide-input"]
-figure, _ = plots.panels(len(stable_ranks), columns=3, height=2.6)
-rows = []
-for panel, rank in zip(figure.axes, stable_ranks, strict=True):
-    task = icl.sample_tasks(icl.spiked_spectrum(n_classes, rank, energy), counts, dim, 1, seed=seed)
-    overlaps = (task.centers[0] @ task.centers[0].T).numpy() / (energy / n_classes)
-    image = panel.imshow(overlaps, cmap=plots.DIVERGING, vmin=-2.5, vmax=2.5)
-    panel.plot(overlaps.argmax(axis=1), range(n_classes), "k.", markersize=7)
+
+# %%
+def overlaps(stable_rank):
+    spiked = icl.spiked_spectrum(K, stable_rank, energy)
+    mu = icl.sample_tasks(spiked, counts, dim, n_tasks=1, seed=seed).centers[0]
+    return plots.cells(mu @ mu.T / (energy / K), "relative_overlap")
+
+
+by_pair = chapter.sweep(overlaps, stable_rank=dict.fromkeys(stable_ranks))
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+figure, _ = plots.panels(by_pair.stable_rank.nunique(), columns=3, height=2.6)
+for panel, (rank, rows) in zip(figure.axes, by_pair.groupby("stable_rank"), strict=True):
+    matrix = Estimate.read(rows, "relative_overlap", "row", "column").value
+    edges = (0.5, K + 0.5, K + 0.5, 0.5)
+    image = panel.imshow(matrix, cmap=plots.DIVERGING, vmin=-2.5, vmax=2.5, extent=edges)
+    panel.plot(matrix.argmax(axis=1) + 1, range(1, K + 1), "k.", markersize=7)
     panel.set(xlabel="class k", ylabel="class j", title=f"stable rank {rank:g}")
     panel.locator_params(integer=True)
     panel.grid(False)
-    rows += [(rank, j, k, value) for (j, k), value in np.ndenumerate(overlaps)]
-figure.colorbar(image, cax=panel.inset_axes([1.05, 0, 0.05, 1]), label="overlap ÷ (F/K)")
+bar = panel.inset_axes([1.05, 0, 0.05, 1])
+figure.colorbar(image, cax=bar, label="overlap ÷ (F/K)", extend="both")
 chapter.figure(
     figure,
     "overlaps",
-    caption=f"The overlaps of {n_classes} centres in one task for each stable rank, with a dot on "
-    "the largest in each row. A dot off the diagonal is a class that overlaps more with another "
-    "centre than with its own.",
-    alt="Heat maps of inner products between centres. The diagonal stands out as stable rank grows.",
-    data=pd.DataFrame(rows, columns=["stable_rank", "class_j", "class_k", "overlap"]),
+    caption=f"The overlaps of {K} centres in one task for each stable rank, with a dot on the largest "
+    "in each row. A dot off the diagonal is a class that overlaps more with another centre than "
+    "with its own.",
+    alt="A heat map of the inner products between centres, for each stable rank.",
+    data=by_pair,
 )
 
 # %% [markdown]
@@ -155,29 +183,36 @@ chapter.figure(
 # mistake that no number of examples will cure.
 #
 # Stable rank looks only at the largest singular value and the total, so very different spectra can
-# share it. The library has three families.
+# share it. The library has three families, which the paper's bounds cannot tell apart.
 
-# %% tags=["hide-input"]
-rank = max(1, round(0.3 * n_classes))
-exponent = brentq(lambda p: icl.stable_rank(icl.power_law_spectrum(n_classes, p, 1)) - rank, 0, 99)
-families = {
-    "spiked": icl.spiked_spectrum(n_classes, rank, energy),
-    "power law": icl.power_law_spectrum(n_classes, exponent, energy),
-    "flat": icl.flat_spectrum(n_classes, rank, energy),
-}
+# %%
+rank = max(1, round(0.3 * K))
+
+
+def excess(exponent):
+    return icl.stable_rank(icl.power_law_spectrum(K, exponent, energy)) - rank
+
+
+families = pd.DataFrame(
+    {
+        "index": range(1, K + 1),
+        "spiked": icl.spiked_spectrum(K, rank, energy),
+        "power law": icl.power_law_spectrum(K, brentq(excess, 0, 99), energy),
+        "flat": icl.flat_spectrum(K, rank, energy),
+    }
+).melt("index", var_name="family", value_name="singular_value")
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 figure, axes = plots.panels(height=2.6)
-index = np.arange(1, n_classes + 1)
-for (name, values), marker in zip(families.items(), "os^", strict=True):
-    axes.plot(index, values, marker=marker, label=name)
+plots.curves(axes, families, "index", "singular_value", by="family")
 axes.set(xlabel="index i", ylabel="singular value λᵢ")
 axes.legend()
 chapter.figure(
     figure,
     "families",
-    caption=f"Three spectra with the same energy, {energy:g}, and the same stable rank, {rank}. "
-    "The paper's bounds cannot tell them apart.",
-    alt="Three lists of singular values that start at the same height and fall in different ways.",
-    data=pd.DataFrame({"index": index, **families}),
+    caption=f"Three spectra with the same energy, {energy:g}, and the same stable rank, {rank}.",
+    alt="Three lists of singular values, against their index.",
+    data=families,
 )
 
 # %% [markdown]
@@ -189,47 +224,53 @@ chapter.figure(
 # the *Haar measure*) and tell us nothing about its singular values.
 #
 # If so, we can throw away a Gaussian matrix's factors, put in fresh ones, and get a Gaussian matrix
-# back.
+# back. We also note the stable ranks, over which Gaussian centres give no control: choosing the spectrum
+# is what Definition 1 adds.
 
 # %%
 generator = torch.Generator().manual_seed(seed)
-gaussian = torch.randn(n_tasks, n_classes, dim, generator=generator)
-singular_values = torch.linalg.svdvals(gaussian)
+gaussian = torch.randn(n_tasks, K, dim, generator=generator)
+values = torch.linalg.svdvals(gaussian)
 
-U = haar_frames(n_tasks, n_classes, n_classes, generator)
-V = haar_frames(n_tasks, dim, n_classes, generator)  # only K of its columns meet D
-rebuilt = ((U * singular_values[:, None]) @ V.mT).numpy()
+U = haar_frames(n_tasks, K, K, generator)
+V = haar_frames(n_tasks, dim, K, generator)  # only K of its columns meet D
+rebuilt = ((U * values[:, None]) @ V.mT).numpy()
 
-# %% tags=["hide-input"]
-gaussian_ranks = ((singular_values / singular_values[:, :1]) ** 2).sum(dim=1).numpy()
+by_matrix = pd.DataFrame(
+    {
+        "first_entry": rebuilt[:, 0, 0],
+        "fourth_moment": np.mean(rebuilt**4, axis=(1, 2)),
+        "product_of_squares": np.mean(rebuilt[..., 0] ** 2 * rebuilt[..., 1] ** 2, 1),
+        "stable_rank": ((values / values[:, :1]) ** 2).sum(dim=1).numpy(),
+    }
+)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 figure, (left, right) = plots.panels(2, height=2.7)
-edges, rank_edges = np.linspace(-4, 4, 41), np.linspace(1, n_classes, 81)
-density, _, _ = left.hist(rebuilt[:, 0, 0], edges, density=True, alpha=0.7, label="rebuilt")
-left.plot(edges, stats.norm.pdf(edges), color=plots.COLORS[1], label="N(0, 1)")
-left.set(xlabel="top-left entry", ylabel="density")
+bars = {}
+for panel, name, edges in [
+    (left, "first_entry", np.linspace(-4, 4, 41)),
+    (right, "stable_rank", np.linspace(1, K, 81)),
+]:
+    density, _, _ = panel.hist(by_matrix[name], edges, density=True, alpha=0.7, linewidth=0)
+    bars[name] = pd.DataFrame({"bin_start": edges[:-1], "bin_end": edges[1:], "density": density})
+normal = pd.DataFrame({"x": np.linspace(-4, 4, 81)}).assign(density=lambda t: stats.norm.pdf(t.x))
+left.plot(normal.x, normal.density, color=plots.COLORS[1], label="N(0, 1)")
+left.set(xlabel="top-left entry, rebuilt", ylabel="density")
 left.legend()
-rank_density, _, _ = right.hist(gaussian_ranks, rank_edges, density=True, alpha=0.7, linewidth=0)
 right.set(xlabel="stable rank of a Gaussian matrix", ylabel="density")
-narrow = np.quantile(gaussian_ranks, [0.025, 0.975])
+low, high = by_matrix.stable_rank.quantile([0.025, 0.975])
 chapter.figure(
     figure,
     "gaussian",
-    caption=f"{n_tasks:,} Gaussian matrices of size {n_classes} × {dim}. With fresh factors, an entry "
-    f"is Gaussian again. But 95% of the stable ranks lie between {narrow[0]:.1f} and {narrow[1]:.1f}: "
-    "Gaussian centres give no control over the spectrum, and Definition 1 adds exactly that.",
-    alt="A histogram that follows the normal curve, and a narrow histogram of stable ranks.",
-    data=pd.concat(
-        [
-            pd.DataFrame({"quantity": "entry", "bin_start": edges[:-1], "density": density}),
-            pd.DataFrame(
-                {"quantity": "rank", "bin_start": rank_edges[:-1], "density": rank_density}
-            ),
-        ]
-    ),
+    caption=f"{n_tasks:,} Gaussian matrices of size {K} × {dim}: one entry after the factors are "
+    f"replaced, and the stable rank, of which 95% lie between {low:.1f} and {high:.1f}.",
+    alt="A histogram of entries under the normal curve, and a histogram of stable ranks.",
+    data=bars | {"normal": normal},
 )
 
-products = [rebuilt[:, 0, 0], rebuilt**4, rebuilt[:, :, 0] ** 2 * rebuilt[:, :, 1] ** 2]
-moments = Estimate.mean([p.reshape(n_tasks, -1).mean(axis=1) for p in products], axis=1)
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+moments = Estimate.mean(by_matrix[["first_entry", "fourth_moment", "product_of_squares"]])
 chapter.claim(
     "gaussian-factors",
     "Appendix C.1",
@@ -255,38 +296,39 @@ chapter.claim(
 #
 # $$\hat y_k = \hat\mu_k^\top W x, \qquad \hat\mu_k = \frac1M \sum_{\text{examples } j \text{ of class } k} x^{(j)},$$
 #
-# and the answer is the class with the largest entry. Here are both forms on one task, with a random
-# $W$.
+# and the answer is the class with the largest entry. Here are both forms, with a random $W$.
 
 # %%
 W = torch.randn(dim, dim, generator=generator)
-inputs, query, M = tasks.inputs[0], tasks.query[0], sum(counts)
-one_hot = torch.eye(n_classes)[tasks.labels[0]]
+M = sum(counts)
+value = torch.block_diag(torch.zeros(dim, dim), torch.eye(K))
+key_query = torch.block_diag(W, torch.zeros(K, K))
 
-blank = torch.zeros(n_classes)
-E = torch.vstack([torch.hstack([inputs, one_hot]), torch.hstack([query, blank])]).T
-value = torch.block_diag(torch.zeros(dim, dim), torch.eye(n_classes))
-key_query = torch.block_diag(W, torch.zeros(n_classes, n_classes))
-mask = torch.diag(torch.tensor([1.0] * M + [0.0]))
-as_written = (E + value @ E @ mask @ E.T @ key_query @ E / M)[dim:, -1]
 
-signal_vectors = one_hot.T @ inputs / M
-reduced = signal_vectors @ W @ query
+def both_forms(task, mask_query=True):
+    inputs, query = tasks.inputs[task], tasks.query[task]
+    one_hot, blank = torch.eye(K)[tasks.labels[task]], torch.zeros(K)
+    E = torch.vstack([torch.hstack([inputs, one_hot]), torch.hstack([query, blank])]).T
+    mask = torch.diag(torch.tensor([1.0] * M + [0.0 if mask_query else 1.0]))
+    updated = E + value @ E @ mask @ E.T @ key_query @ E / M
 
-# %% tags=["hide-input"]
-batch = icl.sample_tasks(spectrum, counts, dim, 200, seed=seed)
-literal_logits = icl.linear_attention(batch, W, literal=True)
-differences = [
-    float((a - b).abs().max() / b.abs().max())
-    for a, b in [(as_written, reduced), (literal_logits, icl.linear_attention(batch, W))]
-]
+    signal_vectors = one_hot.T @ inputs / M
+    reduced = signal_vectors @ W @ query
+    return {"k": range(K), "as_written": updated[dim:, -1], "reduced": reduced}
+
+
+logits = chapter.sweep(both_forms, task=range(min(n_tasks, 200)))
+logits.head(3)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+difference = (logits.as_written - logits.reduced).abs().max() / logits.reduced.abs().max()
 chapter.claim(
     "reduced-form",
     "Section 2.1",
     r"Masked linear self-attention on the prompt matrix predicts $\hat\mu_k^\top W x$.",
-    check=at_most(differences, 1e-4),
-    evidence=f"On the task above and {len(batch)} more, the two forms differ by at most "
-    f"{max(differences):.0e} of the largest logit, in single precision.",
+    check=at_most(difference, 1e-4),
+    evidence=f"On {logits.task.nunique()} tasks, the two forms differ by at most {difference:.0e} of "
+    "the largest logit, in single precision.",
 )
 
 # %% [markdown]
@@ -320,36 +362,35 @@ chapter.claim(
 # The paper does not give the constants. So we ask which constants its own experiments (appendix J.1:
 # $d = 20$, and 10,000 batches of 128 tasks) would allow.
 
-# %%
-checks = {
-    K: icl.check_assumptions(
-        icl.training_spectrum(K),
-        dim=20,
-        n_tasks=10_000 * 128,
-        delta=0.1,
-        c_s=0.5,
-        c_sigma=1,
-        c_log=1,
-    )
-    for K in (5, 10)
-}
 
-# %% tags=["hide-input"]
-largest = {n: [checks[K][n].largest_constant for K in checks] for n in (2, 3, 4)}
-fewest_classes = next(K for K in range(3, 10_000) if np.log(6 * K**2) ** 2 <= K)
+# %%
+def largest_constants(K):
+    trial = {"c_s": 0.5, "c_sigma": 1, "c_log": 1}
+    sigma = icl.training_spectrum(K)
+    checks = icl.check_assumptions(sigma, 20, 10_000 * 128, delta=0.1, **trial)
+    largest = (check.largest_constant for check in checks.values())
+    return dict(zip(["c_s", "c_sigma", "C"], largest, strict=True))
+
+
+allowed = chapter.sweep(largest_constants, K=[5, 10])
+allowed
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+c_s, c_sigma, C = allowed.c_s, allowed.c_sigma, allowed.C
+fewest_classes = next(n for n in range(3, 10_000) if np.log(6 * n**2) ** 2 <= n)
 chapter.claim(
     "assumption-2",
     "Assumption 2",
     "The paper's training spectra have a stable rank of about $0.6K$.",
-    check=agrees(largest[2], 0.6, within=0.05),
-    evidence=f"It is {largest[2][0]:.2f} $K$ for 5 classes and {largest[2][1]:.2f} $K$ for 10.",
+    check=agrees(c_s, 0.6, within=0.05),
+    evidence=f"It is {c_s[0]:.2f} $K$ for 5 classes and {c_s[1]:.2f} $K$ for 10.",
 )
 chapter.claim(
     "assumption-3",
     "Assumption 3",
     r"The paper's training spectra stand out from the noise, taking $c_\sigma = 1$.",
-    check=at_least(largest[3], 1),
-    evidence=rf"$\sigma_1^2/d$ is {largest[3][0]:.1f} for 5 classes and {largest[3][1]:.1f} for 10.",
+    check=at_least(c_sigma, 1),
+    evidence=rf"$\sigma_1^2/d$ is {c_sigma[0]:.1f} for 5 classes and {c_sigma[1]:.1f} for 10.",
 )
 chapter.claim(
     "assumption-4",
@@ -357,7 +398,7 @@ chapter.claim(
     "There are enough classes for the theorems to apply.",
     check=None,
     evidence=rf"The constant $C$ is not given. With $\delta = 0.1$, the paper's experiments would need "
-    rf"$C \le {largest[4][0]:.4f}$ (5 classes) or $C \le {largest[4][1]:.4f}$ (10). With $C = 1$, "
+    rf"$C \le {C[0]:.4f}$ (5 classes) or $C \le {C[1]:.4f}$ (10). With $C = 1$, "
     rf"even a single training task and $\delta = 1/6$ need {fewest_classes} classes. So experiments of this size, ours "
     "included, probe the theorems' trends and not their guarantee.",
 )
@@ -365,9 +406,43 @@ chapter.claim(
 # %% [markdown]
 # ## Try it
 #
-# 1. Set `stable_ranks` to `[1, 1.5, 2]`. At which value does the last dot reach the diagonal? The
-#    [next chapter](theorem_5.ipynb) finds the stable rank above which that is so in *every* task.
-# 2. Set `dim` to 500. Where do the Gaussian matrices' stable ranks move, and why does that make
-#    Gaussian centres a poor model of real embeddings?
-# 3. In the cell with both forms, replace `mask` by the identity. The prediction does not change.
-#    Which entry of $E$ explains that?
+# **Exercise 1.** One task can be lucky. Over many tasks, what share of the dots lie off the diagonal at
+# each stable rank? The [next chapter](theorem_5.ipynb) finds the stable rank above which none ever does.
+
+
+# %% tags=["solution"] jupyter={"source_hidden": true}
+def off_diagonal(stable_rank):
+    mu = icl.sample_tasks(
+        icl.spiked_spectrum(K, stable_rank, energy), counts, dim, seed=seed
+    ).centers
+    wrong = (mu @ mu[:, 0, :, None]).argmax(dim=1) != 0
+    return f"{Estimate.frequency(int(wrong.sum()), len(wrong)):.1%} at stable rank {stable_rank:g}"
+
+
+shares = "; ".join(off_diagonal(rank) for rank in sorted({1, 1.5, 2, (K + 2) / 2}))
+chapter.solution(f"All rows are alike, so we look at the first, in 1,000 tasks: {shares}.")
+
+# %% [markdown]
+# **Exercise 2.** Make the dimension 25 times as large. Where do the Gaussian matrices' stable ranks
+# move, and why does that make Gaussian centres a poor model of real embeddings?
+
+# %% tags=["solution"] jupyter={"source_hidden": true}
+wide = Estimate.mean(
+    [icl.stable_rank(chapter.random.normal(size=(K, 25 * dim))) for _ in range(100)]
+)
+chapter.solution(
+    f"The mean goes from {by_matrix.stable_rank.mean():.2f} to {wide:.2f} (100 matrices), of a "
+    f"possible {K}. In many dimensions independent Gaussian vectors are nearly orthogonal and equally "
+    "long, whereas real class centres share directions."
+)
+
+# %% [markdown]
+# **Exercise 3.** Let the query attend to itself, with `mask_query=False`. Does the prediction change?
+# Which entries of $E$ explain that?
+
+# %% tags=["solution"] jupyter={"source_hidden": true}
+change = (both_forms(0, mask_query=False)["as_written"] - both_forms(0)["as_written"]).abs().max()
+chapter.solution(
+    f"The logits of the first task change by {change:.1g}. The layer copies labels, and the query's "
+    "label is blank: however much it attends to itself, it copies zeros."
+)

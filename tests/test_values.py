@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import Field, model_validator
 
-from isotropy_icl._values import apply_overrides, parse_assignments
+from isotropy_icl._values import apply_overrides, parse_assignments, read_value
 from isotropy_icl.errors import InputError
 from isotropy_icl.runs.experiment import Settings
 
@@ -49,6 +49,8 @@ class Example(Settings):
         ("patterns", "[3,2]", ((3, 2),)),
         ("patterns", "3,2", ((3, 2),)),
         ("patterns", [3, 2], ((3, 2),)),
+        ("patterns", "[3,2],[4,1]", ((3, 2), (4, 1))),
+        ("patterns", "((3,2),(4,1))", ((3, 2), (4, 1))),
         ("models", "org/a,org/b", ("org/a", "org/b")),
         ("models", "['a', 'b']", ("a", "b")),
         ("models", "123", ("123",)),
@@ -75,6 +77,8 @@ def test_values_are_read_as_meant(name, given_as, meaning):
         ("steps", "", "'steps' cannot be ''"),
         ("steps", "1,000", "'steps' cannot be '1,000'"),
         ("steps", "0", "'steps' cannot be '0'.*greater than or equal to 1"),
+        ("steps", "9" * 400, "'steps' cannot be '999.*too large"),
+        ("rate", "9" * 400, "'rate' cannot be '999"),
         ("rate", "nan", "'rate' cannot be 'nan'.*finite"),
         ("rate", "11", "rate must be at most steps"),
         ("seeds", "0,x", "'seeds' cannot be '0,x'.*integer"),
@@ -99,3 +103,20 @@ def test_json_always_means_itself(seeds, models):
 def test_an_assignment_needs_a_name_and_a_value(assignment):
     with pytest.raises(InputError, match="NAME=VALUE"):
         parse_assignments([assignment])
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "text"),
+    [
+        ("patterns", list[list[int]], "4,4,4"),
+        ("seeds", list[int], "(0, 1)"),
+        ("models", list[str], "a, 'b'"),
+        ("words", str, '"my words.csv"'),
+        ("words", str, "it's.csv"),
+        ("chat", bool, "False"),
+    ],
+)
+def test_a_build_and_a_run_read_the_same_text_alike(name, kind, text):
+    given = parse_assignments([f"{name}={text}"])
+    in_a_run = apply_overrides(Example(), given).model_dump(mode="json")[name]
+    assert read_value(name, given[name], kind) == in_a_run

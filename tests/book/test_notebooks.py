@@ -3,6 +3,7 @@ import json
 import jupytext
 import papermill
 import pytest
+from shape import shape_faults
 
 from isotropy_icl._project import shipped_root
 from isotropy_icl.chapter.claims import PAPER_ITEMS
@@ -22,6 +23,11 @@ def test_plain_papermill_sees_the_kernel_and_every_parameter(notebook, tmp_path)
     jupytext.write(notebook.content, tmp_path / "plain.ipynb")
     seen = papermill.inspect_notebook(tmp_path / "plain.ipynb")
     assert set(seen) == set(notebook.parameters) >= {"profile", "device"}
+
+
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebook: notebook.name)
+def test_the_experiments_are_visible_and_every_exercise_is_solved(notebook):
+    assert shape_faults(notebook.content.cells) == []
 
 
 @pytest.mark.book

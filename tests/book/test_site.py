@@ -7,6 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 from bs4 import BeautifulSoup
+from rehearsal import uncontrolled
 
 from isotropy_icl._project import shipped_root
 from isotropy_icl.chapter.claims import PAPER_ITEMS
@@ -77,6 +78,12 @@ def test_verdicts_are_the_expected_ones(site, name):
     claims = json.loads((site / "claims.json").read_text())["claims"]
     found = {c["name"]: c["verdict"] for c in claims if f"/{name}.html#" in c["link"]}
     assert found == json.loads((Path(__file__).parent / f"verdicts/{name}.json").read_text())
+
+
+def test_no_check_of_a_theorem_passes_its_negative_control(site):
+    claims = json.loads((site / "claims.json").read_text())["claims"]
+    assert uncontrolled(claims) == []
+    assert [claim["name"] for claim in claims if claim["control_passed"]] == []
 
 
 def test_no_address_is_invented_and_no_local_path_leaks(site):

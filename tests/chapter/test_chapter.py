@@ -1,11 +1,14 @@
 import numpy as np
 import pandas as pd
 import pytest
+from fontTools.fontBuilder import FontBuilder
+from fontTools.pens.ttGlyphPen import TTGlyphPen
+from matplotlib import font_manager
 
 import isotropy_icl as icl
 from isotropy_icl.chapter import notebook as module
 from isotropy_icl.chapter import plots
-from isotropy_icl.stats import Estimate
+from isotropy_icl.stats import Estimate, at_most
 
 
 def namespace(**changes):
@@ -63,3 +66,58 @@ def test_zero_on_a_log_axis_becomes_an_upper_limit():
     curve, limits = axes.lines
     np.testing.assert_array_equal(curve.get_ydata(), [0.5, np.nan])
     np.testing.assert_allclose(limits.get_xydata(), [[2, 1 - 0.025**0.01]])
+
+
+def test_a_sweep_is_tidy_and_draws_a_seed_for_each_point_in_order(shown):
+    def error(rank, count, seed):
+        return icl.error_rate(
+            icl.spiked_spectrum(3, rank, 9), [count] * 3, 5, n_tasks=99, seed=seed
+        )
+
+    table = module.Chapter(namespace()).sweep(error, rank=[1, 2], count=[1, 4])
+    seeds = np.random.default_rng(0)
+    expected = [error(r, c, seeds.integers(2**32)) for r in (1, 2) for c in (1, 4)]
+    assert table[["rank", "count"]].to_numpy().tolist() == [[1, 1], [1, 4], [2, 1], [2, 4]]
+    assert table.error.tolist() == pytest.approx([rate.value for rate in expected])
+    assert table.error_high.tolist() == pytest.approx([rate.high for rate in expected])
+
+
+def test_a_sweep_takes_several_rows_and_columns_from_a_point(shown):
+    def measure(n):
+        return {"k": range(n), "hit": Estimate.frequency([1] * n, 4), "note": "x"}
+
+    table = module.Chapter(namespace()).sweep(measure, n=[1, 2])
+    assert table[["n", "k", "hit", "note"]].to_numpy().tolist() == [
+        [1, 0, 0.25, "x"],
+        [2, 0, 0.25, "x"],
+        [2, 1, 0.25, "x"],
+    ]
+
+
+def test_a_check_that_passes_its_control_decides_nothing(shown):
+    chapter = module.Chapter(namespace())
+    for limit in (0, 2):
+        control = ("a lower limit", at_most(1, limit))
+        chapter.claim("x", "Lemma 7", "So.", check=at_most(1, 3), evidence="One.", control=control)
+    assert "Lemma 7: holds" in shown[1]["text/plain"]
+    assert "Lemma 7: inconclusive" in shown[2]["text/plain"]
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_text_gets_an_installed_font_that_can_draw_it(shown, tmp_path, monkeypatch):
+    pen, font = TTGlyphPen(None), FontBuilder(1000)
+    pen.moveTo((0, 0)), pen.lineTo((500, 700)), pen.lineTo((900, 0)), pen.closePath()
+    glyphs = dict.fromkeys([".notdef", "cat"], pen.glyph())
+    font.setupGlyphOrder(list(glyphs))
+    font.setupCharacterMap({ord("猫"): "cat"})
+    font.setupGlyf(glyphs)
+    font.setupHorizontalMetrics(dict.fromkeys(glyphs, (1000, 0)))
+    font.setupHorizontalHeader(ascent=800, descent=-200)
+    font.setupNameTable({"familyName": "One Cat", "styleName": "Regular", "psName": "OneCat"})
+    font.setupOS2(), font.setupPost(), font.save(tmp_path / "cat.ttf")
+    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [str(tmp_path / "cat.ttf")])
+
+    chapter, (figure, axes) = module.Chapter(namespace()), plots.panels()
+    axes.bar(["猫", "dog"], [1, 2])
+    chapter.figure(figure, "pets", caption="Pets.", alt="Bars.", data=pd.DataFrame({"n": [1, 2]}))
+    assert "One Cat" in axes.get_xticklabels()[0].get_fontfamily()

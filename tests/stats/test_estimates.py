@@ -1,0 +1,64 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+import isotropy_icl as icl
+from isotropy_icl.stats import Estimate, at_least, at_most, every, falls
+
+HITS = np.random.default_rng(0).integers(0, 11, size=(6, 2, 3))
+
+
+@pytest.mark.parametrize(
+    "estimate",
+    [Estimate.frequency(HITS[0], 10), Estimate.mean(HITS), Estimate.share(HITS, 10)],
+    ids=["frequency", "mean", "share"],
+)
+def test_an_estimate_survives_a_table(estimate):
+    table = pd.DataFrame(
+        {"a": np.repeat(["x", "b"], 3), "b": [3, 1, 2] * 2, **estimate.columns("y")}
+    )
+    np.testing.assert_allclose(
+        Estimate.read(table, "y", "a", "b").interval(0.999), estimate.interval(0.999)
+    )
+    np.testing.assert_array_equal(Estimate.read(table, "y", "b", "a").value, estimate.value.T)
+    assert f"{Estimate.read(table, 'y', a='b', b=1)}" == f"{estimate[1, 1]}"
+    with pytest.raises(icl.InputError, match="one row for each a"):
+        Estimate.read(table, "y", "a")
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 9)), min_size=1, max_size=8))
+def test_a_share_and_its_interval_lie_between_0_and_1(groups):
+    hits, sizes = np.array([(min(pair), pair[1]) for pair in groups]).T
+    share = Estimate.share(hits, sizes)
+    low, high = share.interval(0.999)
+    assert 0 <= low <= share.value <= high <= 1
+    assert share.value == pytest.approx(hits.sum() / sizes.sum())
+
+
+def test_a_share_covers_when_groups_differ_and_a_frequency_does_not():
+    random = np.random.default_rng(0)
+    hits = random.binomial(50, random.beta(6, 2, size=(12, 2000)))
+
+    def coverage(estimate):
+        low, high = estimate.interval()
+        return np.mean((low <= 0.75) & (high >= 0.75))
+
+    assert coverage(Estimate.share(hits, 50)) > 0.93
+    assert coverage(Estimate.frequency(hits.sum(axis=0), 600)) < 0.7
+
+
+def test_a_check_quotes_the_worst_case_and_the_interval_that_decided():
+    measured = Estimate(np.array([1.0, 2.9]), 0.1)
+    low, high = stats.norm.interval(1 - 0.001 / 2, 2.9, 0.1)
+    undecided = at_most(measured, 3)
+    assert f"is 2.9 [{low:.3g}, {high:.3g}], and should be at most 3. Its interval" in undecided.why
+    assert every([at_most(measured, 9), undecided, at_least(measured, 0)]).why == undecided.why
+    assert "is 1 [" in (undecided & at_least(measured, 2)).why
+    assert "goes from 1 to 2" in falls([3, 1, 2, 0]).why
+
+
+def test_nothing_prints_as_minus_zero():
+    assert f"{Estimate(-1e-5, 0.01):.3f}".startswith("0.000 [-0.020")
