@@ -22,7 +22,7 @@ _EXPORTS = {
     "NotConvergedError": "errors",
     "NotSeparableError": "errors",
     "Rate": "theory.error_rates",
-    "Tasks": "tasks.sampling",
+    "Tasks": "tasks.batch",
     "TrainedTransformer": "experiments.transformer.checkpoints",
     "check_assumptions": "theory.bounds",
     "diagnose": "diagnosis",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import cycle
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -119,14 +120,21 @@ def curves(
     """Column ``y`` of a table against column ``x``, with its band if it has one.
 
     There is a curve for each value of ``by``, which ``label`` formats, as in ``"r = {:g}"``.
-    Numbers get ordered colours, and anything else the palette.
+    Numbers get ordered colours, and anything else the palette and its own marker.
     """
     groups = list(table.groupby(by, sort=False)) if by else [(None, table)]
     ordered = by is not None and pd.api.types.is_numeric_dtype(table[by])
-    colors = ordered_colors(len(groups)) if ordered else COLORS * len(groups)
-    for (key, rows), color in zip(groups, colors, strict=False):
+    colors = ordered_colors(len(groups)) if ordered else cycle(COLORS)
+    markers = cycle("o" if ordered else "osD^P")
+    for (key, rows), color, marker in zip(groups, colors, markers, strict=False):
         name = label(key) if callable(label) else (label or "{}").format(key) if by else label
-        curve(axes, rows[x], Estimate.read(rows, y), name, **{"color": color, **style})
+        curve(
+            axes,
+            rows[x],
+            Estimate.read(rows, y),
+            name,
+            **{"color": color, "marker": marker, **style},
+        )
 
 
 def cells(matrix: ArrayLike, name: str) -> pd.DataFrame:

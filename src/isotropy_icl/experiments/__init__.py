@@ -34,6 +34,7 @@ def load_results(
     name, as ``--set`` does, and an override of ``None`` leaves the profile's value. ``results`` is
     a folder to use alone.
     """
+    from isotropy_icl.experiments.availability import without_absent_models
     from isotropy_icl.runs.plan import Plan
     from isotropy_icl.runs.runner import run
     from isotropy_icl.runs.store import Store
@@ -41,5 +42,5 @@ def load_results(
     given = {name: value for name, value in (overrides or {}).items() if value is not None}
     plan = Plan.of(get_experiment(experiment), profile, given, Store.at(results or None))
     if profile != "recorded":
-        run(plan, device, log=True)
+        run(without_absent_models(plan)[0], device, log=True)
     return plan.results()

@@ -18,6 +18,7 @@ from isotropy_icl._checks import (
     whole_number,
 )
 from isotropy_icl._devices import Device, resolve_device
+from isotropy_icl._torch import torch_defaults
 from isotropy_icl.stats import binomial_interval
 from isotropy_icl.theory.logits import LogitSampler
 
@@ -49,6 +50,7 @@ class ErrorRate(Rate):
     """For each class, how often it is the wrong answer. These sum to the K-way error."""
 
 
+@torch_defaults()
 def error_rate(
     spectrum: Numbers,
     counts: Numbers,

@@ -11,8 +11,9 @@ import torch
 
 from isotropy_icl._checks import Array, real_number, whole_number
 from isotropy_icl._devices import require_memory
+from isotropy_icl._torch import torch_defaults
 from isotropy_icl.errors import InputError, NotConvergedError, NotSeparableError
-from isotropy_icl.tasks.sampling import Tasks
+from isotropy_icl.tasks.batch import Tasks, as_tasks
 from isotropy_icl.theory.constraints import Constraints
 
 # With features and W of norm 1, a margin below this cannot be told from none in float64.
@@ -39,6 +40,7 @@ class MaxMarginSolution:
     """Newton steps taken."""
 
 
+@torch_defaults()
 def max_margin(
     tasks: Tasks, *, tolerance: float = 1e-8, max_iterations: int = 1000
 ) -> MaxMarginSolution:
@@ -105,9 +107,7 @@ def max_margin(
 
 def _unit_constraints(tasks: Tasks) -> tuple[Constraints, torch.Tensor]:
     """Constraints with features of norm 1, and ``[task, class]`` of their norms before."""
-    if not isinstance(tasks, Tasks):
-        raise InputError(f"tasks must be a Tasks from sample_tasks, not {type(tasks).__name__}.")
-    query = tasks.query.detach().double()
+    query = as_tasks(tasks).query.detach().double()
     numbers = 2 * tasks.n_classes * query.numel() + 10 * query.shape[1] ** 2
     require_memory(8 * numbers, f"max_margin for {tasks!r}", query.device)
     signals = tasks.signal_vectors(torch.float64).detach()
