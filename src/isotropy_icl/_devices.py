@@ -19,20 +19,40 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
+def usable_gpus() -> int:
+    """``device_count`` alone also counts a GPU whose driver is too old for this PyTorch."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
 def resolve_device(device: Device) -> torch.device:
     """``auto`` is CUDA where there is one. Asking for CUDA never falls back to the CPU."""
     name = str(device)
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if usable_gpus() else "cpu"
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
         raise InputError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N.")
     resolved = torch.device(name)
-    if resolved.type == "cuda" and (resolved.index or 0) >= torch.cuda.device_count():
+    if resolved.type == "cuda" and (resolved.index or 0) >= usable_gpus():
         raise InputError(
-            f"Device {name!r} was asked for, but PyTorch sees {torch.cuda.device_count()} CUDA "
-            "devices. Use 'cpu' or 'auto', or install a CUDA build of PyTorch on a GPU machine."
+            f"Device {name!r} was asked for, but PyTorch {torch.__version__} can use "
+            f"{usable_gpus()} CUDA devices. {_why_no_cuda()}Use 'cpu' or 'auto', or a GPU with a "
+            "CUDA build of PyTorch that suits its driver."
         )
     return resolved
+
+
+def _why_no_cuda() -> str:
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        return f"It says: {str(error).strip().rstrip('.')}. "
+    return ""
+
+
+def nth_device(device: Device, n: int) -> str:
+    """The device of a machine's n-th worker. Plain ``cuda`` deals out the GPUs in turn."""
+    resolved = resolve_device(device)
+    return f"cuda:{n % usable_gpus()}" if str(resolved) == "cuda" else str(resolved)
 
 
 def free_memory(device: torch.device) -> int:
@@ -45,11 +65,21 @@ def free_memory(device: torch.device) -> int:
     return free
 
 
+def _address_space_left() -> float:
+    """What ``ulimit -v`` leaves this process. Every other process has an allowance of its own."""
+    if not psutil.LINUX:
+        return math.inf
+    process = psutil.Process()
+    limit, _ = process.rlimit(psutil.RLIMIT_AS)
+    return math.inf if limit == psutil.RLIM_INFINITY else max(0, limit - process.memory_info().vms)
+
+
 def require_memory(n_bytes: float, request: str, device: Device = "cpu") -> None:
     """Raise before allocating, since the alternative is the kernel killing the process."""
     if n_bytes < 2**24:
         return
-    free = free_memory(torch.device(device))
+    resolved = torch.device(device)
+    free = min(free_memory(resolved), _address_space_left() if resolved.type == "cpu" else math.inf)
     if n_bytes > free:
         raise InputError(
             f"{request} needs about {n_bytes / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB is free on "

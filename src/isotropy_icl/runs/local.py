@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from isotropy_icl._devices import free_memory, resolve_device, usable_cores
+from isotropy_icl._devices import free_memory, nth_device, resolve_device, usable_cores, usable_gpus
 from isotropy_icl.runs.experiment import Experiment
 from isotropy_icl.runs.job import Event, Failure, Finished, Job, Lost
 from isotropy_icl.runs.worker import read_message, write_message
@@ -30,16 +30,10 @@ _START = (
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
-def _devices(device: torch.device) -> list[str]:
-    if device.type == "cuda" and device.index is None:
-        return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    return [str(device)]
-
-
 def busy_workers(n_units: int, device: str) -> int:
     """How many workers it takes to fill the GPUs, or else the cores."""
-    resolved = resolve_device(device)
-    places = len(_devices(resolved)) if resolved.type == "cuda" else usable_cores()
+    name = str(resolve_device(device))
+    places = usable_cores() if name == "cpu" else usable_gpus() if name == "cuda" else 1
     return max(1, min(places, n_units))
 
 
@@ -65,11 +59,10 @@ class LocalWorkers:
         if slot not in self._processes:
             self._processes[slot] = self._start(slot)
         self._jobs[slot] = job
-        devices = _devices(self.device)
         pipe = self._processes[slot].stdin
         assert pipe
         with suppress(OSError):  # a dead worker is reported by its listener
-            write_message(pipe, replace(job, device=devices[slot % len(devices)]))
+            write_message(pipe, replace(job, device=nth_device(self.device, slot)))
 
     def _start(self, slot: int) -> subprocess.Popen[bytes]:
         process = subprocess.Popen(
