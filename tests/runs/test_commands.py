@@ -113,6 +113,47 @@ def test_copy_takes_the_finished_units_of_the_profile_and_nothing_else(icl):
     assert icl("verify --results shipped/results")[0] == 0
 
 
+@pytest.mark.parametrize("name", ["lr0.1.{}", "{}", "my run [2]_{}"])
+@pytest.mark.parametrize("renamed", [[".json"], [".safetensors"], [".json", ".safetensors"]])
+def test_a_renamed_record_is_found_with_its_checkpoint(icl, plan, name, renamed):
+    icl("run toy --results out --set seeds=0")
+    (key,) = plan(seeds=0).units
+    for suffix in renamed:
+        Path(f"out/toy/seed0.{key}{suffix}").rename(f"out/toy/{name.format(key)}{suffix}")
+        Path(f"out/toy/._seed0.{key}{suffix}").write_text("left by macOS")
+    assert "0 of them computed now" in icl("run toy --results out --set seeds=0")[1]
+    assert "Copied 1 records" in icl("copy toy --results out --to other")[1]
+    assert "Copied 0 records" in icl("copy toy --results out --to other")[1]
+    assert icl("verify --results other")[0] == 0
+
+
+@pytest.mark.parametrize("folder", ["~old", "papers[2026]", "a*b?", "{x}%s", "猫.json", ".hidden"])
+def test_any_legal_folder_holds_results(icl, folder):
+    assert icl(f"run toy --results {folder}")[0] == 0
+    assert len(list(Path(folder, "toy").glob("*.json"))) == 3
+    assert icl(f"copy toy --results {folder} --to {folder}2")[0] == 0
+    assert exported(icl, f"--results {folder}2") == [(0, 6), (1, 6), (2, 6)]
+
+
+@pytest.mark.parametrize("part", [None, "unit", "provenance", "data"])
+def test_a_record_that_lacks_a_field_gives_no_traceback(icl, part):
+    icl("run toy --results out --set seeds=1")
+    (path,) = Path("out/toy").glob("*.json")
+    whole = encoding.decode_record(path.read_bytes())
+    commands = ["status", "export toy", "verify", "copy toy --to other", "run toy --set seeds=1"]
+    refused = set()
+    for name in whole[part] if part else whole:
+        fields = json.loads(json.dumps(whole))
+        del (fields[part] if part else fields)[name]
+        path.write_bytes(encoding.seal(fields))
+        for command in commands:
+            if message := icl(f"{command} --results out")[0]:
+                assert str(path) in message
+                refused.add(name)
+    needed = {"provenance": {"wall_seconds", "precision"}, "data": {"end", "words"}}
+    assert refused >= needed.get(part, set(whole[part] if part else whole))
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

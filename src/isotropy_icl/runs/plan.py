@@ -14,7 +14,7 @@ from isotropy_icl._values import apply_overrides
 from isotropy_icl.errors import IclError
 from isotropy_icl.runs import encoding
 from isotropy_icl.runs.experiment import Experiment, Record, S, U
-from isotropy_icl.runs.store import Store
+from isotropy_icl.runs.store import Store, use_records
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,7 +28,10 @@ class Results(Generic[S, U]):
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        return self.experiment.table(self.records)
+        return use_records(self.experiment.table, self.records)
+
+    def summary(self) -> str | None:
+        return use_records(self.experiment.summary, self.records)
 
     def __repr__(self) -> str:
         return f"<{self.experiment.name}: {len(self.records)} records, {len(self.missing)} missing>"

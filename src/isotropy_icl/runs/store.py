@@ -8,10 +8,10 @@ FOLDER/.work/                             locks, saved states and files being wr
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import BaseFileLock, FileLock, Timeout
 from pydantic import ValidationError
@@ -22,9 +22,13 @@ from isotropy_icl.runs import encoding
 from isotropy_icl.runs.encoding import DamagedError, NewerFormatError
 from isotropy_icl.runs.experiment import Experiment, Record, U
 
+T = TypeVar("T")
+
 DEFAULT_FOLDER = "isotropy-results"
 
-_RECORD_NAME = re.compile(r"[^.]*[^.]\.([0-9a-f]{16})\.json")
+# Hidden files are an editor's locks, or what macOS leaves beside a copy.
+_RECORD_NAME = re.compile(r"(?!\.).*([0-9a-f]{16})\.json", re.DOTALL)
+_PROVENANCE = {"device": str, "hardware": str, "precision": str, "wall_seconds": int | float}
 
 
 @contextmanager
@@ -51,6 +55,35 @@ def _writing(path: Path) -> Iterator[None]:
         ) from None
 
 
+def key_in(path: Path) -> str:
+    return path.stem[-16:]
+
+
+def _checkpoint_of(record: Path) -> Path:
+    """The one of the same name, or else of the same key: either may have been renamed alone."""
+    twin = record.with_suffix(".safetensors")
+    others = record.parent.glob(f"*{key_in(record)}.safetensors")
+    visible = (path for path in others if not path.name.startswith("."))
+    return twin if twin.exists() else min(visible, default=twin)
+
+
+def use_records(use: Callable[[Sequence[Record[U]]], T], records: Sequence[Record[U]]) -> T:
+    """``use(records)``. A record whose data lacks what that needs is named, with no traceback."""
+    try:
+        return use(records)
+    except IclError:
+        raise
+    except Exception as error:
+        for record in records:
+            try:
+                use([record])
+            except Exception as alone:
+                if repr(alone) == repr(error):
+                    with _reading(record.path):
+                        raise DamagedError(f"has missing or unusable data ({error!r})") from None
+        raise
+
+
 class Store:
     """Reads ``folders``, of which the first to hold a record counts, and writes to the last."""
 
@@ -67,7 +100,8 @@ class Store:
         """That folder alone, or else the shipped results and then the user's own."""
         if results is None:
             return cls(shipped_root() / "results", Path(DEFAULT_FOLDER))
-        return cls(Path(results).expanduser())
+        # Path.expanduser refuses a folder such as ~old, which is nobody's home.
+        return cls(Path(os.path.expanduser(results)))  # noqa: PTH111
 
     def files(self, experiment: str) -> list[tuple[str, Path]]:
         """The key and path of every record, of any settings and revision."""
@@ -85,9 +119,12 @@ class Store:
         """The record, checked against its checksums. ``None`` if it is of another revision."""
         with _reading(path):
             fields = encoding.decode_record(path.read_bytes())
-            if fields["experiment"] != experiment.name or encoding.key_of(fields) not in path.name:
+            if fields["experiment"] != experiment.name or encoding.key_of(fields) != key_in(path):
                 raise DamagedError("holds another unit than its name says")
-            checkpoint = path.with_suffix(".safetensors") if fields["checkpoint"] else None
+            for name, kind in _PROVENANCE.items():
+                if not isinstance(fields["provenance"].get(name), kind):
+                    raise DamagedError(f"has no valid {name!r} in its provenance")
+            checkpoint = _checkpoint_of(path) if fields["checkpoint"] else None
             shared = path.parent / "inputs" / f"{fields['inputs']}.json"
             for needed in (checkpoint, shared if fields["inputs"] else None):
                 if needed and not needed.exists():

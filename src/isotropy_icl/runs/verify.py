@@ -11,7 +11,7 @@ from isotropy_icl._devices import resolve_device
 from isotropy_icl.errors import IclError, InputError
 from isotropy_icl.runs.experiment import Comparison, Experiment, Record, State
 from isotropy_icl.runs.job import Failure, one_thread
-from isotropy_icl.runs.store import Store
+from isotropy_icl.runs.store import Store, use_records
 
 
 @dataclass
@@ -83,7 +83,8 @@ def verify(
             report.problems.append(str(error))
             say(f"FAILED   {error}")
     report.n_checked += len(files)
-    sample = records if everything or not records else experiment.verify_sample(records)
+    everything = everything or not records
+    sample = records if everything else use_records(experiment.verify_sample, records)
     say(f"{name}: read {len(files)} records against their checksums, recomputing {len(sample)}")
     for record in sample:
         label = f"{name} {experiment.label(record.unit)}"
