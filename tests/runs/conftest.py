@@ -1,49 +1,22 @@
 import os
-import pickle
 import signal
 import subprocess
 import sys
 import time
-from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
+from inline_workers import InlineWorkers
 
 from isotropy_icl import experiments
 from isotropy_icl.runs import runner
 from isotropy_icl.runs import store as store_module
-from isotropy_icl.runs.job import compute_job
 from isotropy_icl.runs.plan import Plan
 from isotropy_icl.runs.store import Store
 
 HERE = Path(__file__).parent
-
-
-class InlineWorkers:
-    """Computes in this process, which spares a test the seconds that importing torch takes."""
-
-    device = torch.device("cpu")
-
-    def __init__(self, count, device):
-        self.inbox = deque()
-
-    def has_room(self):
-        return not self.inbox
-
-    def submit(self, job):
-        job = pickle.loads(pickle.dumps(job))
-        self.inbox.append((job, compute_job(job, lambda event: self.inbox.append((job, event)))))
-
-    def events(self, timeout):
-        if self.inbox:
-            yield self.inbox.popleft()
-        else:
-            time.sleep(0.02)
-
-    def close(self):
-        pass
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,10 @@ import dask
 import pytest
 from distributed import LocalCluster
 
-from isotropy_icl.errors import IclError
+from isotropy_icl import _devices
+from isotropy_icl.errors import IclError, InputError
+from isotropy_icl.runs import job
+from isotropy_icl.runs.cluster import number_by_host
 from isotropy_icl.runs.runner import run
 
 
@@ -58,6 +61,66 @@ def test_a_lost_scheduler_is_reported_and_the_state_kept(plan, desk, wait_for):
         with dask.config.set({"distributed.comm.timeouts.connect": "0.1s"}):
             workers.close()
     assert list(walks.store.started().values()) == [0.5]
+
+
+def test_a_worker_that_would_pause_is_refused_before_any_work(plan, toy, monkeypatch):
+    monkeypatch.setattr(type(toy), "memory", lambda *_: 3.6e9)
+    with cluster(n_workers=1, processes=False, memory_limit=4e9) as workers:
+        with pytest.raises(InputError, match=r"3.6 GB.*80% of its 4.0 GB.*limit of 4.5 GB"):
+            run(plan(), scheduler=workers.scheduler_address)
+        assert len(plan().missing()) == 3
+        monkeypatch.setattr(type(toy), "memory", lambda *_: 3.1e9)
+        assert run(plan(steps=1), scheduler=workers.scheduler_address) == 3
+
+
+@pytest.mark.parametrize("when", ["before the run", "in a unit"])
+def test_paused_workers_are_reported_and_end_the_run(
+    plan, desk, wait_for, monkeypatch, capsys, when
+):
+    monkeypatch.setattr("isotropy_icl.runs.cluster._STALL_SECONDS", 0.5)
+    walks = plan(seeds=0, desk=desk.path)
+    with ThreadPoolExecutor(1) as pool, cluster(n_workers=1, processes=False) as workers:
+        worker = workers.workers[0]
+
+        def fill_memory():
+            worker.memory_manager.memory_pause_fraction = 1e-9
+            wait_for(lambda: worker.status.name == "paused")
+
+        if when == "before the run":
+            fill_memory()
+        running = pool.submit(run, walks, scheduler=workers.scheduler_address, log=True)
+        try:
+            wait_for(lambda: running.done() or desk.holding())
+            fill_memory()
+        finally:
+            desk.hold.unlink()
+        with pytest.raises(IclError, match=r"1 of 1 workers have paused.*--memory-limit"):
+            running.result(timeout=120)
+    assert capsys.readouterr().err.count("has paused, near its memory limit") == 1
+    assert bool(walks.store.started()) == (when == "in a unit")
+
+
+def test_each_hosts_workers_are_numbered_and_keep_their_numbers():
+    def workers(*addresses):
+        return {address: {"host": address[0]} for address in addresses}
+
+    places = number_by_host(workers("a1", "b1", "a2", "a3"), {})
+    assert places == {"a1": 0, "a2": 1, "a3": 2, "b1": 0}
+    assert number_by_host(workers("a0", "a1", "a3"), places) == {"a0": 1, "a1": 0, "a3": 2}
+
+
+def test_a_hosts_workers_take_different_gpus(plan, monkeypatch):
+    taken = set()
+
+    def compute(given, send):
+        taken.add(given.device)
+        return job.Failure(given.key)
+
+    monkeypatch.setattr(_devices, "usable_gpus", lambda: 2)
+    monkeypatch.setattr(job, "compute_job", compute)
+    with cluster(n_workers=2, processes=False) as workers, pytest.raises(IclError, match="failed"):
+        run(plan(seeds=range(20)), "cuda", scheduler=workers.scheduler_address)
+    assert taken == {"cuda:0", "cuda:1"}
 
 
 def test_no_scheduler_at_the_address(plan):

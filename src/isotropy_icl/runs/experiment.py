@@ -109,7 +109,7 @@ class Context(Protocol):
 
 
 class Experiment(ABC, Generic[S, U]):
-    """Subclass this in ``experiments/NAME.py``, and expose an instance as ``EXPERIMENT``.
+    """Subclass this in ``experiments/NAME/experiment.py``, with an instance ``EXPERIMENT``.
 
     The instance is pickled to the workers, so it holds no state. A worker process computes one
     unit after another, and can keep a model in a module-level ``functools.lru_cache``.
@@ -166,7 +166,7 @@ class Experiment(ABC, Generic[S, U]):
         return 1.0
 
     def memory(self, unit: U) -> float:
-        """Rough peak bytes of a worker process. It limits the default number of workers."""
+        """Rough peak bytes of a worker process, which the machine or a Dask worker must have."""
         return 1e9
 
     def verify_sample(self, records: Sequence[Record[U]]) -> Sequence[Record[U]]:

@@ -1,4 +1,4 @@
-"""Showing how far a run has come: bars for a person, lines for a log, nothing for a page."""
+"""Showing how far a run has come: a bar for a person, lines for a log, nothing for a page."""
 
 import sys
 import time
@@ -8,7 +8,6 @@ from contextlib import suppress
 from tqdm import tqdm
 
 _LOG_SECONDS = 30.0
-_MOST_BARS = 8
 
 
 def duration(seconds: float) -> str:
@@ -37,13 +36,11 @@ class Progress:
         self._name, self._costs = name, costs
         self._shares = {key: started.get(key, 0.0) for key in costs}
         self._n_done = 0
-        self._terminal = sys.stderr.isatty()
         self._log = log
         self._last_line = time.monotonic()
         self._first: tuple[float, float] | None = None
         self._bar = None
-        self._unit_bars: dict[str, tqdm] = {}
-        if self._terminal or _in_live_notebook():
+        if sys.stderr.isatty() or _in_live_notebook():
             self._bar = tqdm(
                 total=1.0, bar_format=name + " {percentage:3.0f}%|{bar}| {desc}", dynamic_ncols=True
             )
@@ -53,29 +50,13 @@ class Progress:
             with suppress(OSError):  # a closed log must not end hours of work
                 tqdm.write(message, file=sys.stderr)
 
-    def advance(self, key: str, label: str, fraction: float) -> None:
+    def advance(self, key: str, fraction: float) -> None:
         self._shares[key] = fraction
-        if self._terminal and key not in self._unit_bars and len(self._unit_bars) < _MOST_BARS:
-            self._unit_bars[key] = tqdm(
-                desc=f"  {label}",
-                total=1.0,
-                initial=fraction,
-                bar_format="{desc} {percentage:3.0f}%|{bar}| {remaining} left",
-                leave=False,
-                dynamic_ncols=True,
-                smoothing=0,
-            )
-        if (bar := self._unit_bars.get(key)) is not None:
-            bar.n = fraction
-            bar.refresh()
         self._show()
 
     def end(self, key: str, *, done: bool) -> None:
-        self._shares[key] = 1.0
         self._n_done += done
-        if (bar := self._unit_bars.pop(key, None)) is not None:
-            bar.close()
-        self._show()
+        self.advance(key, 1.0)
 
     def _show(self) -> None:
         now, total = time.monotonic(), sum(self._costs.values())
@@ -93,6 +74,5 @@ class Progress:
             self.say(f"{self._name}: {share:.0%}, {text}")
 
     def close(self) -> None:
-        for bar in (*self._unit_bars.values(), self._bar):
-            if bar is not None:
-                bar.close()
+        if self._bar is not None:
+            self._bar.close()

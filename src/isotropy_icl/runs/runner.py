@@ -17,6 +17,7 @@ from isotropy_icl._checks import whole_number
 from isotropy_icl._devices import resolve_device
 from isotropy_icl.errors import IclError, InputError
 from isotropy_icl.runs import encoding
+from isotropy_icl.runs.failures import MOST_ALIKE, Streaks
 from isotropy_icl.runs.job import Event, Failure, Finished, Job, Lost, Progressed, Saved
 from isotropy_icl.runs.local import LocalWorkers, default_workers
 from isotropy_icl.runs.plan import Plan, list_problems
@@ -53,7 +54,7 @@ def run(
 ) -> int:
     """Compute what is missing and return how many units that was. Failures are raised last.
 
-    ``log`` prints lines of progress where bars cannot be shown.
+    ``log`` prints lines of progress where a bar cannot be shown.
     """
     if workers is not None and scheduler is not None:
         raise InputError("Give --workers or --scheduler, not both: a cluster has its own workers.")
@@ -79,7 +80,8 @@ def run(
         else:
             from isotropy_icl.runs.cluster import ClusterWorkers
 
-            executor = ClusterWorkers(scheduler, device, progress.say)
+            memory = max(map(experiment.memory, units))
+            executor = ClusterWorkers(scheduler, device, memory, progress.say)
             place = "the cluster"
         with closing(executor):
             progress.say(
@@ -97,7 +99,8 @@ class _Run:
         self.locks: dict[str, BaseFileLock] = {}
         self.deaths: Counter[str] = Counter()
         self.failures: dict[str, str] = {}
-        self.n_computed = 0
+        self.streaks = Streaks()
+        self.n_computed = self.n_untried = 0
 
     def complete(self, missing: dict[str, Any]) -> int:
         waiting = deque(missing)
@@ -114,9 +117,11 @@ class _Run:
             for lock in self.locks.values():
                 self.store.unlock(lock, finished=False)
         if self.failures:
+            untried = f"{self.n_untried} more were not tried, since {MOST_ALIKE} failed alike. "
             raise IclError(
                 f"{len(self.failures)} of {len(missing)} units failed, and were not recorded. "
-                f"The others are kept.\n{list_problems(list(self.failures.values()))}"
+                f"{untried if self.n_untried else ''}Finished units are kept.\n"
+                f"{list_problems(list(self.failures.values()))}"
             )
         return self.n_computed
 
@@ -125,6 +130,10 @@ class _Run:
         held = []
         while waiting and self.executor.has_room():
             key = waiting.popleft()
+            if self.streaks.is_hopeless(self.settings(key)):
+                self.n_untried += 1
+                self.progress.end(key, done=False)
+                continue
             if not (lock := self.store.try_lock(key)):
                 held.append(key)
                 continue
@@ -166,14 +175,17 @@ class _Run:
     def label(self, key: str) -> str:
         return self.plan.experiment.label(self.plan.units[key])
 
+    def settings(self, key: str) -> dict[str, Any]:
+        return self.plan.identities[key]["unit"]
+
     def handle(self, key: str, event: Event) -> None:
         match event:
             case Progressed(fraction):
-                self.progress.advance(key, self.label(key), fraction)
+                self.progress.advance(key, fraction)
             case Saved(fraction, state):
                 self.store.write_state(key, state)
                 self.deaths[key] = 0
-                self.progress.advance(key, self.label(key), fraction)
+                self.progress.advance(key, fraction)
             case Lost(reason):
                 self.deaths[key] += 1
                 if self.deaths[key] < _MOST_DEATHS:
@@ -186,6 +198,7 @@ class _Run:
             case Finished(record, checkpoint):
                 self.store.write_record(self.plan.record_path(key), record, checkpoint)
                 self.n_computed += 1
+                self.streaks.succeeded(self.settings(key))
                 self.release(key, finished=True)
 
     def fail(self, key: str, failure: Failure) -> None:
@@ -193,6 +206,7 @@ class _Run:
         if failure.traceback:
             message += f" (traceback in {self.store.write_log(key, failure.traceback)})"
         self.failures[key] = message
+        self.streaks.failed(self.settings(key), failure.message)
         if len(self.failures) <= 3:
             self.progress.say(f"Failed: {message}")
         self.release(key, finished=False)

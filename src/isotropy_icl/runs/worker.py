@@ -4,6 +4,7 @@ import os
 import pickle
 import sys
 import threading
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import IO, Any
 
@@ -55,9 +56,18 @@ class _Paused(BaseException):
 _ONE_AT_A_TIME = threading.Lock()
 
 
-def compute_slice(job: bytes) -> bytes:
-    """A Dask task: compute a job until it finishes or saves its state, and return that event."""
+def compute_slice(content: bytes, places: dict[str, int]) -> bytes:
+    """A Dask task: compute a job until it finishes or saves its state, and return that event.
+
+    ``places`` numbers the workers of each host, by address, so that they take different GPUs.
+    """
+    from distributed import get_worker
+
+    from isotropy_icl._devices import nth_device
     from isotropy_icl.runs.job import Saved, compute_job
+
+    job = pickle.loads(content)
+    job = replace(job, device=nth_device(job.device, places.get(get_worker().address, 0)))
 
     def pause_when_saved(event: Any) -> None:
         if isinstance(event, Saved):
@@ -65,7 +75,7 @@ def compute_slice(job: bytes) -> bytes:
 
     with _ONE_AT_A_TIME:
         try:
-            return pickle.dumps(compute_job(pickle.loads(job), pause_when_saved))
+            return pickle.dumps(compute_job(job, pause_when_saved))
         except _Paused as paused:
             return pickle.dumps(paused.args[0])
 
