@@ -2,12 +2,10 @@
 
 Both sides draw their tasks, apply all four dropouts and take an AdamW step. They take turns, but
 the stock module has a process of its own, because our trainer tunes its process's allocator.
-A second table compares our step on one thread and on two.
 """
 
 import argparse
 import itertools
-import os
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from multiprocessing import get_context
@@ -39,7 +37,8 @@ def stock_step(depth, device, dtype):
         tasks = RECIPE.sample(RECIPE.batch_size, next(seeds), device)
         optimizer.zero_grad()
         with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-            loss = F.cross_entropy(model.stock_forward(as_tokens(tasks)), tasks.query_label)
+            logits = model.readout(model.encoder(model.embed(as_tokens(tasks)))[:, -1])
+            loss = F.cross_entropy(logits, tasks.query_label)
         loss.backward()
         optimizer.step()
         return loss.item()
@@ -56,8 +55,7 @@ def steps_to_time(depth, device):
     return STEPS_A_DRAW if depth == 1 or device.type == "cuda" else 1
 
 
-def our_steps(depth, device, dtype, count, threads=1):
-    os.environ["ISOTROPY_ICL_TRAINING_THREADS"] = str(threads)
+def our_steps(depth, device, dtype, count):
     trainer = Trainer(Transformer(Architecture(N_CLASSES, depth=depth)).to(device), RECIPE, dtype)
     indices = itertools.count()
     return lambda: [trainer.step(next(indices)) for _ in range(count)][-1].tolist()
@@ -70,16 +68,6 @@ def operations_in_products(depth):
     with FlopCounterMode(display=False) as counter:
         trainer.gradients(as_tokens(tasks), tasks.query_label)
     return counter.get_total_flops()
-
-
-def compare_threads(depths, device, dtype):
-    rows = []
-    for depth in depths:
-        count = steps_to_time(depth, device)
-        steps = [our_steps(depth, device, dtype, count, threads) for threads in (1, 2)]
-        one, two = np.divide(median_seconds(*steps), count)
-        rows.append([depth, f"{1e3 * one:.1f}", f"{1e3 * two:.1f}", f"{one / two:.1f}×"])
-    print_table(["depth", "one thread (ms)", "two threads (ms)", "ratio"], rows)
 
 
 def main():
@@ -122,9 +110,6 @@ def main():
     other_process.shutdown()
     header = ["depth", "precision", "stock (ms)", "ours (ms)", "against stock float32"]
     print_table([*header, "at equal precision", "share of the matrix-product peak"], rows)
-    if device.type == "cpu":
-        print()
-        compare_threads(arguments.depths, device, dtypes[-1])
 
 
 if __name__ == "__main__":

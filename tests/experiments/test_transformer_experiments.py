@@ -16,6 +16,7 @@ from isotropy_icl.experiments import get_experiment, load_results
 from isotropy_icl.experiments.training.protocol import Point, frame_of, grid, tasks_at
 from isotropy_icl.experiments.transformer.measures import head_table, point_rows
 from isotropy_icl.experiments.transformer.runs import LINEAR, Runs
+from isotropy_icl.models.recipe import as_tokens
 from isotropy_icl.models.transformer import Architecture, Transformer
 from isotropy_icl.runs import encoding
 from isotropy_icl.runs.plan import Plan
@@ -37,7 +38,7 @@ TINY = {
 @pytest.fixture(autouse=True)
 def small_draws(request, monkeypatch):
     if "shipped" not in request.node.name:
-        monkeypatch.setattr("isotropy_icl.models.training._TASKS_A_DRAW", 40)
+        monkeypatch.setattr("isotropy_icl.models.recipe.TASKS_A_DRAW", 40)
 
 
 def units_of(name, profile="paper", **overrides):
@@ -313,3 +314,29 @@ def test_the_chapters_see_finished_runs_in_order_and_name_the_missing(tmp_path):
     assert runs.grid(5, 1).shape == (0, 5, 2)
     with pytest.raises(InputError, match="Did you mean 'steps'"):
         Runs.load("recorded", "cpu", tmp_path, {"step": 5})
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("size", [{"dim": 10**6}, {"batch_size": 10**12}, {"steps": 10**14}])
+def test_a_run_beyond_memory_is_refused_by_its_settings(name, size):
+    ((setting, value),) = size.items()
+    with pytest.raises(InputError, match=f"{setting}={value}.*GB is free"):
+        get_experiment(name).compute(units_of(name, "smoke", **size)[0], PlainContext(CPU))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_callers_torch_settings_change_no_record(name):
+    experiment, unit = get_experiment(name), units_of(name, "smoke", **TINY)[0]
+    with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
+        found = experiment.compute(unit, PlainContext(CPU))
+    assert found.data == experiment.compute(unit, PlainContext(CPU)).data
+
+
+@pytest.mark.parametrize("mask", ["none", "query"])
+def test_a_long_prompt_needs_no_score_for_every_pair_of_tokens(mask):
+    network = Transformer(Architecture(2, 3, depth=3, width=8, feedforward=8, mask=mask))
+    tasks = icl.sample_tasks([3, 2], [1000, 500], dim=3, n_tasks=1)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        logits = icl.TrainedTransformer(network)(tasks)
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 1500**2
+    torch.testing.assert_close(logits, network(as_tokens(tasks)))

@@ -1,6 +1,5 @@
 import copy
 import dataclasses
-import threading
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import isotropy_icl as icl
-from isotropy_icl.models import training
+from isotropy_icl.models import recipe, training
 from isotropy_icl.models.linear_model import LinearAttention
 from isotropy_icl.models.training import Recipe, Trainer, as_tokens
 from isotropy_icl.models.transformer import Architecture, Transformer
@@ -24,13 +23,13 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """A few steps then cross draws of tasks, and a batch splits unevenly."""
-    monkeypatch.setattr(training, "_TASKS_A_DRAW", 30)
+    monkeypatch.setattr(recipe, "TASKS_A_DRAW", 30)
     monkeypatch.setattr(training, "_CPU_MICRO_BATCH_TOKENS", 28)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("embedding", ["linear", "padding"])
-def test_training_equals_a_plain_loop_on_the_stock_module(embedding, device):
+def test_training_equals_a_plain_loop_on_the_plain_definition(embedding, device):
     model = Transformer(dataclasses.replace(SMALL, dropout=0.0, embedding=embedding))
     model = model.to(device, torch.float64)
     stock = copy.deepcopy(model)
@@ -38,7 +37,7 @@ def test_training_equals_a_plain_loop_on_the_stock_module(embedding, device):
     optimizer = torch.optim.AdamW(stock.parameters(), lr=1e-2, weight_decay=0.01)
     for index in range(7):
         tokens, labels = trainer.batch(index)
-        logits = stock.stock_forward(tokens)
+        logits = stock.plain_forward(tokens)
         loss = F.cross_entropy(logits, labels)
         optimizer.zero_grad()
         loss.backward()
@@ -60,31 +59,10 @@ def test_resuming_is_bit_exact(dtype, device):
     torch.testing.assert_close(second.state(), whole.state(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("threads", ["2", "5"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(
-    "changes", [{}, {"depth": 1}, {"dropout": 0.0}, {"norm": "pre", "mask": "query"}], ids=str
-)
-def test_training_threads_change_no_bit(changes, dtype, threads, monkeypatch):
-    def train(threads):
-        monkeypatch.setenv("ISOTROPY_ICL_TRAINING_THREADS", threads)
-        model, callers = Transformer(dataclasses.replace(SMALL, **changes)), set()
-        model.readout.register_forward_hook(lambda *_: callers.add(threading.get_ident()))
-        trainer = Trainer(model, RECIPE, dtype)
-        return [trainer.step(index) for index in range(6)], trainer.state(), callers
-
-    *expected, callers = train("1")
-    assert callers == {threading.get_ident()}
-    *found, callers = train(threads)
-    assert callers - {threading.get_ident()}
-    torch.testing.assert_close(found, expected, atol=0, rtol=0)
-
-
-@pytest.mark.parametrize("value", ["0", "-2", "1.5", "many"])
-def test_a_bad_number_of_training_threads_is_named(value, monkeypatch):
-    monkeypatch.setenv("ISOTROPY_ICL_TRAINING_THREADS", value)
-    with pytest.raises(icl.InputError, match=f"ISOTROPY_ICL_TRAINING_THREADS .* not '{value}'"):
-        Trainer(Transformer(SMALL), RECIPE, torch.float32)
+def test_the_variable_for_training_threads_is_accepted_and_changes_nothing(monkeypatch):
+    expected = Trainer(Transformer(SMALL), RECIPE, torch.float32).step(0)
+    monkeypatch.setenv("ISOTROPY_ICL_TRAINING_THREADS", "2")
+    assert torch.equal(Trainer(Transformer(SMALL), RECIPE, torch.float32).step(0), expected)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -97,8 +75,8 @@ def test_each_step_draws_new_masks(device):
 
 @pytest.mark.parametrize(("distinct_batches", "expected"), [(None, 9), (4, 4)])
 def test_batches_are_fresh_unless_told_to_repeat(distinct_batches, expected):
-    recipe = dataclasses.replace(RECIPE, distinct_batches=distinct_batches)
-    trainer = Trainer(LinearAttention(4, 0.0), recipe, torch.float32)
+    cycle = dataclasses.replace(RECIPE, distinct_batches=distinct_batches)
+    trainer = Trainer(LinearAttention(4, 0.0), cycle, torch.float32)
     assert len({trainer.batch(index)[0].numpy().tobytes() for index in range(9)}) == expected
 
 

@@ -28,9 +28,19 @@ def random_tokens(model, n_tasks, n_tokens):
     return torch.randn(n_tasks, n_tokens, model.embed.in_features, generator=generator).double()
 
 
+def stock_forward(model, tokens):
+    return model.readout(model.encoder(model.embed(tokens), model.stock_mask(tokens))[:, -1])
+
+
 def gradients(model, logits):
     learned = [p for p in model.parameters() if p.requires_grad]
     return torch.autograd.grad(logits.sin().sum(), learned)
+
+
+def assert_all_agree(model, *outputs):
+    first, *others = [(logits, gradients(model, logits)) for logits in outputs]
+    for other in others:
+        torch.testing.assert_close(other, first)
 
 
 architectures = st.builds(
@@ -50,12 +60,12 @@ architectures = st.builds(
 
 
 @given(architectures, st.integers(1, 3), st.integers(2, 7))
-def test_outputs_and_gradients_equal_the_stock_modules(architecture, n_tasks, n_tokens):
+def test_the_definition_the_fast_form_and_pytorchs_modules_agree(architecture, n_tasks, n_tokens):
     model = scrambled(architecture).eval()
     tokens = random_tokens(model, n_tasks, n_tokens)
-    fast, stock = model(tokens), model.stock_forward(tokens)
-    torch.testing.assert_close(fast, stock)
-    torch.testing.assert_close(gradients(model, fast), gradients(model, stock))
+    assert_all_agree(
+        model, model.plain_forward(tokens), model(tokens), stock_forward(model, tokens)
+    )
 
 
 class RecordingDropout(Dropout):
@@ -77,6 +87,7 @@ def test_every_dropout_sits_where_the_stock_modules_does(depth, norm, monkeypatc
     drop = RecordingDropout(0.25)
     fast = model(tokens, drop)
     assert len(drop.masks) == 4 * depth
+    drop.masks *= 2
 
     def replay(x, p, training=True, inplace=False):
         mask = drop.masks.pop(0)
@@ -84,15 +95,13 @@ def test_every_dropout_sits_where_the_stock_modules_does(depth, norm, monkeypatc
             mask = mask.unflatten(1, (-1, architecture.heads)).transpose(1, 2)
         return x * mask / (1 - p)
 
-    def attend(query, key, value, mask, p, is_causal):
+    def attend(query, key, value, mask, p, is_causal=False):
         return replay((query @ key.mT / query.shape[-1] ** 0.5).softmax(dim=-1), p) @ value
 
     monkeypatch.setattr(F, "dropout", replay)
     monkeypatch.setattr(F, "scaled_dot_product_attention", attend)
-    stock = model.stock_forward(tokens)
+    assert_all_agree(model, model.plain_forward(tokens, 0.25), fast, stock_forward(model, tokens))
     assert not drop.masks
-    torch.testing.assert_close(fast, stock)
-    torch.testing.assert_close(gradients(model, fast), gradients(model, stock))
 
 
 def test_bfloat16_follows_float32_at_the_papers_size():

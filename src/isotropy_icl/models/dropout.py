@@ -1,7 +1,6 @@
 """Dropout from bulk random bits. PyTorch's own spends most of a CPU step drawing its masks."""
 
-import copy
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,16 +24,8 @@ class Dropout:
 
     def reseed(self, seed: int) -> None:
         self._host = np.random.SFC64(seed)
-        self.words_drawn = 0
         if self.generator is not None:
             self.generator.manual_seed(seed)
-
-    def after(self, words: int) -> Self:
-        """On a CPU: a copy that makes the masks that this one would after ``words`` more words."""
-        later = copy.copy(self)
-        later._host = copy.deepcopy(self._host)
-        later._host.random_raw(words, output=False)
-        return later
 
     def __call__(self, x: Tensor, *, in_place: bool = False) -> Tensor:
         """``in_place`` overwrites ``x``, and later its gradient, so nothing may share either."""
@@ -45,7 +36,6 @@ class Dropout:
     def _bits(self, x: Tensor) -> Tensor:
         if x.device.type == "cpu":
             words = self._host.random_raw(-(-x.numel() // 4))
-            self.words_drawn += len(words)
             return torch.from_numpy(words.view(np.int16))[: x.numel()].view(x.shape)
         bits = torch.empty(x.shape, dtype=torch.int16, device=x.device)
         return bits.random_(-_LEVELS // 2, _LEVELS // 2, generator=self.generator)

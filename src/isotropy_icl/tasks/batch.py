@@ -1,6 +1,8 @@
 """A batch of in-context classification tasks, drawn by us or made from the reader's arrays."""
 
+import copy
 import reprlib
+from collections.abc import Callable
 from dataclasses import InitVar, dataclass
 from typing import Any, Self
 
@@ -121,6 +123,13 @@ def as_tasks(tasks: Any) -> Tasks:
             f"tasks must be Tasks, such as sample_tasks gives, not {type(tasks).__name__}."
         )
     return tasks
+
+
+def changed(tasks: Tasks, change: Callable[[Tensor], Tensor]) -> Tasks:
+    """Each tensor of ``tasks`` through ``change``, such as a choice of rows. Nothing is checked."""
+    other = copy.copy(tasks)
+    vars(other).update({k: change(v) for k, v in vars(tasks).items() if isinstance(v, Tensor)})
+    return other
 
 
 def within_range(logits: Tensor) -> Tensor:

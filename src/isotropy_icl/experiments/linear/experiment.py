@@ -68,6 +68,9 @@ class LinearExperiment(TrainingExperiment[LinearSettings, LinearUnit]):
     def cost(self, unit: LinearUnit) -> float:
         return 3e-7 * unit.steps * unit.batch_size * unit.n_classes * unit.examples_per_class
 
+    def model_numbers(self, unit: LinearUnit) -> float:
+        return 20 * unit.dim**2  # most of it is W as Python numbers and as JSON
+
     def new_model(self, unit: LinearUnit) -> LinearAttention:
         return LinearAttention(unit.dim, unit.initial_std, unit.recipe().stream("weights"))
 

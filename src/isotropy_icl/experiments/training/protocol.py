@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -11,9 +11,13 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from isotropy_icl._devices import require_memory
+from isotropy_icl._torch import torch_defaults, with_gradients
 from isotropy_icl.errors import IclError
 from isotropy_icl.experiments.training.settings import TrainingUnit
-from isotropy_icl.models.training import Trainer, as_tokens, fastest_dtype
+from isotropy_icl.models.recipe import TASKS_A_DRAW, as_tokens
+from isotropy_icl.models.training import Trainer, fastest_dtype
+from isotropy_icl.models.transformer import Transformer
 from isotropy_icl.runs.experiment import Comparison, Context, Experiment, Record, Result, S, State
 from isotropy_icl.tasks.sampling import Tasks, sample_tasks
 from isotropy_icl.tasks.spectra import spiked_spectrum
@@ -23,7 +27,19 @@ Row = dict[str, Any]
 
 _CURVE_POINTS = 100
 _FIRST_LOSSES = 20
+_SIZES = {
+    "dim",
+    "examples_per_class",
+    "steps",
+    "batch_size",
+    "test_tasks",
+    "depth",
+    "width",
+    "feedforward",
+}
 _TEST_TOKENS = {"cpu": 4096, "cuda": 65_536}
+# A deep transformer's fast form holds a score for every pair of tokens.
+_LONG_PROMPT = 1000
 
 
 class Point(NamedTuple):
@@ -67,7 +83,10 @@ def token_blocks(model: nn.Module, tasks: Tasks) -> Iterable[Tensor]:
 @torch.no_grad()
 def logits_of(model: nn.Module, tasks: Tasks) -> Tensor:
     """``[task, class]`` on the CPU, computed in float32 with no dropout."""
-    return torch.cat([model(tokens) for tokens in token_blocks(model, tasks)]).cpu()
+    deep = isinstance(model, Transformer) and model.architecture.depth > 1
+    long = tasks.labels.shape[1] > _LONG_PROMPT
+    forward: Any = model.plain_forward if deep and long else model
+    return torch.cat([forward(tokens) for tokens in token_blocks(model, tasks)]).cpu()
 
 
 def accuracy_of(logits: Tensor, tasks: Tasks) -> float:
@@ -115,7 +134,25 @@ class TrainingExperiment(Experiment[S, T]):
     def dtype(self, unit: T, device: torch.device) -> torch.dtype:
         return torch.float32
 
+    @abstractmethod
+    def model_numbers(self, unit: T) -> float:
+        """Roughly how many floats the model, its training and its record need at the peak."""
+
+    def _bytes(self, unit: T) -> float:
+        width = unit.dim + unit.n_classes
+        drawn = max(TASKS_A_DRAW, unit.batch_size) * (unit.examples_per_class + 1) * unit.n_classes
+        tested = unit.test_tasks * (max(map(sum, unit.patterns)) + unit.n_classes)
+        return 4 * (self.model_numbers(unit) + 4 * width * (drawn + tested) + 2 * unit.steps)
+
+    def memory(self, unit: T) -> float:
+        return 9e8 + self._bytes(unit)
+
+    @torch_defaults()
+    @with_gradients()
     def compute(self, unit: T, context: Context) -> Result:
+        sizes = unit.model_dump(include=_SIZES)
+        request = f"Training with {', '.join(f'{name}={size}' for name, size in sizes.items())}"
+        require_memory(self._bytes(unit), request, context.device)
         model = self.new_model(unit).to(context.device).eval()
         state = context.restore()
         if state:
@@ -179,7 +216,12 @@ class TrainingExperiment(Experiment[S, T]):
         ]
         return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=columns)
 
+    @torch_defaults()
+    @with_gradients()
     def verify(self, record: Record[T], context: Context) -> Iterable[Comparison]:
+        return list(self.comparisons(record, context))
+
+    def comparisons(self, record: Record[T], context: Context) -> Iterator[Comparison]:
         yield self._replay(record)
         unit, model = record.unit, self.trained_model(record)
         if model is None:

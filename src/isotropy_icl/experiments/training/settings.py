@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from isotropy_icl._checks import as_dim, as_spectrum
 from isotropy_icl.errors import InputError
-from isotropy_icl.models.training import Recipe
+from isotropy_icl.models.recipe import Recipe
 from isotropy_icl.runs.experiment import Settings
 from isotropy_icl.tasks.patterns import MINORITY_CLASSES, label_pattern
 from isotropy_icl.tasks.spectra import spiked_spectrum, training_spectrum

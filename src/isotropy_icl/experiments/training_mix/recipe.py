@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from isotropy_icl._checks import seeded_generator
-from isotropy_icl.models.training import Recipe
+from isotropy_icl.models.recipe import Recipe
 from isotropy_icl.tasks.batch import Tasks
 from isotropy_icl.tasks.haar import haar_frames
 

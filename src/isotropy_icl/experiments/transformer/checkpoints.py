@@ -8,43 +8,63 @@ import torch
 
 from isotropy_icl._checks import whole_number
 from isotropy_icl._devices import Device, resolve_device
+from isotropy_icl._torch import torch_defaults, with_gradients
 from isotropy_icl.errors import InputError
 from isotropy_icl.experiments.training.protocol import logits_of
 from isotropy_icl.experiments.transformer.experiment import EXPERIMENT
 from isotropy_icl.experiments.transformer.measures import input_weights
+from isotropy_icl.models.dropout import Dropout
+from isotropy_icl.models.recipe import as_tokens
 from isotropy_icl.models.transformer import Transformer
 from isotropy_icl.runs.plan import Plan
 from isotropy_icl.runs.store import Store
-from isotropy_icl.tasks.sampling import Tasks
+from isotropy_icl.tasks.batch import Tasks, as_tasks
 
 
-class TrainedTransformer:
-    """Call it on tasks to get ``[task, class]`` logits. Made by :func:`load_transformer`."""
+class TrainedTransformer(torch.nn.Module):
+    """Call it on tasks to get ``[task, class]`` logits. Made by :func:`load_transformer`.
+
+    It is a ``torch.nn.Module``, which :func:`train` can fine-tune. Outside training mode, its
+    logits are on the CPU and carry no gradient.
+    """
 
     def __init__(self, module: Transformer) -> None:
-        self._module = module
+        super().__init__()
+        self.network = module
+        self.eval()
 
     def __repr__(self) -> str:
-        shape = self._module.architecture
+        shape = self.network.architecture
         sizes = f"n_classes={shape.n_classes}, dim={shape.dim}, depth={shape.depth}"
         return f"TrainedTransformer({sizes})"
 
-    def __call__(self, tasks: Tasks) -> torch.Tensor:
-        if not isinstance(tasks, Tasks):
-            raise InputError(f"The model takes sample_tasks' Tasks, not {type(tasks).__name__}.")
-        shape = self._module.architecture
-        if (tasks.n_classes, tasks.query.shape[1]) != (shape.n_classes, shape.dim):
+    @torch_defaults()
+    def forward(self, tasks: Tasks) -> torch.Tensor:
+        """:meta private:"""
+        shape = self.network.architecture
+        if (as_tasks(tasks).n_classes, tasks.query.shape[1]) != (shape.n_classes, shape.dim):
             raise InputError(
                 f"The model was trained with n_classes={shape.n_classes} and dim={shape.dim}, "
                 f"so it cannot read {tasks!r}."
             )
-        return logits_of(self._module, tasks)
+        if not self.training:
+            logits = logits_of(self.network, tasks)
+            if not logits.isfinite().all():
+                raise InputError("The model's logits overflow float32. Scale the inputs down.")
+            return logits
+        weight = self.network.embed.weight
+        drop = Dropout(shape.dropout, weight.device)
+        drop.reseed(int(torch.randint(2**62, ())))
+        return self.network(as_tokens(tasks).to(weight), drop)
 
+    @torch_defaults()
     def key_query(self) -> torch.Tensor:
         """``[layer, head, dim, dim]``: each head's W, pulled back through the embedding."""
-        return input_weights(self._module)
+        return input_weights(self.network)
 
 
+@torch_defaults()
+@with_gradients()
 def load_transformer(
     n_classes: int = 10,
     depth: int = 1,

@@ -1,6 +1,6 @@
 """Appendix J.1: softmax transformers across stable rank, label imbalance and depth."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import torch
@@ -107,6 +107,13 @@ class TransformerTraining(TrainingExperiment[S, U]):
         layer_weights = unit.width * (4 * unit.width + 2 * unit.feedforward)
         return tokens * (8e-7 + 6e-11 * layer_weights * (unit.depth - 1))
 
+    def model_numbers(self, unit: U) -> float:
+        layer_weights = unit.width * (4 * unit.width + 2 * unit.feedforward)
+        weights = unit.width * (unit.dim + unit.n_classes) + unit.depth * layer_weights
+        key_query = unit.depth * unit.heads * max(unit.dim + unit.n_classes, unit.width) ** 2
+        scores = (unit.depth - 1) * unit.heads * (unit.n_classes * unit.examples_per_class) ** 2
+        return 6 * weights + 20 * key_query + 4 * scores
+
     def dtype(self, unit: U, device: torch.device) -> torch.dtype:
         return fastest_dtype(device) if unit.precision == "auto" else getattr(torch, unit.precision)
 
@@ -161,8 +168,10 @@ class TransformerExperiment(TransformerTraining[TransformerSettings, Transformer
         data = {**data, "heads": heads, "key_query": rounded(input_weights(model), 5)}
         return super().result(unit, model, data, precision)
 
-    def verify(self, record: Record[TransformerUnit], context: Context) -> Iterable[Comparison]:
-        yield from super().verify(record, context)
+    def comparisons(
+        self, record: Record[TransformerUnit], context: Context
+    ) -> Iterator[Comparison]:
+        yield from super().comparisons(record, context)
         if model := self.trained_model(record):
             recomputed = input_weights(model).numpy()
             yield Comparison("key-query matrices", record.data["key_query"], recomputed, 1e-4)
