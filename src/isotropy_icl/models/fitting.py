@@ -1,0 +1,127 @@
+"""Training a reader's own model, on tasks of their choice."""
+
+import copy
+import math
+import reprlib
+from collections.abc import Callable, Iterator
+from operator import itemgetter
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from tqdm import tqdm
+
+from isotropy_icl._checks import flag, real_number, whole_number
+from isotropy_icl._torch import torch_defaults, with_gradients
+from isotropy_icl.errors import InputError
+from isotropy_icl.models.modules import in_mode, suited_to
+from isotropy_icl.tasks.batch import Tasks, as_tasks, changed
+
+
+@with_gradients()
+def train(
+    model: nn.Module,
+    tasks: Tasks | Callable[[int], Tasks],
+    steps: int = 1000,
+    *,
+    batch_size: int = 128,
+    learning_rate: float = 1e-3,
+    weight_decay: float = 0.01,
+    seed: int = 0,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Train ``model`` in place, on its own device, by AdamW on the query's cross-entropy.
+
+    It returns the ``loss`` and ``accuracy`` of each ``step``. If the loss stops being finite,
+    the model gets its old weights back and an error says so.
+
+    :param model: a module that takes :class:`Tasks` and returns ``[task, class]`` logits, such
+        as your own or one from :func:`load_transformer`.
+    :param tasks: a function that is given a fresh seed for each step and returns that step's
+        tasks, or fixed tasks, from which each step draws ``batch_size``.
+    :param seed: decides those seeds and draws, and the model's dropout.
+    :param progress: show a progress bar with the recent loss and accuracy.
+
+    >>> import isotropy_icl as icl
+    >>> class Attention(torch.nn.Linear):
+    ...     def forward(self, tasks):
+    ...         return icl.linear_attention(tasks, self.weight)
+    >>> tasks = icl.sample_tasks([5, 4, 3], [2, 2, 2], dim=4, query_class=None)
+    >>> history = train(Attention(4, 4), tasks, steps=60, learning_rate=0.05, progress=False)
+    >>> bool(history.accuracy.tail(10).mean() > 0.8)
+    True
+    """
+    weights = _weights(model)
+    steps, batch_size = whole_number("steps", steps), whole_number("batch_size", batch_size)
+    learning_rate = real_number("learning_rate", learning_rate, above=True)
+    weight_decay = real_number("weight_decay", weight_decay)
+    random = np.random.default_rng(whole_number("seed", seed, 0))
+    batches = _batches(tasks if callable(tasks) else as_tasks(tasks), batch_size, random)
+    optimiser = torch.optim.AdamW(weights, learning_rate, weight_decay=weight_decay)
+    start = copy.deepcopy(model.state_dict())
+    gpus = {weight.get_device() for weight in weights if weight.is_cuda}
+    history: list[tuple[float, float]] = []
+    bar = tqdm(total=steps, desc="Training", unit="step", disable=not flag("progress", progress))
+    with bar, torch.random.fork_rng(gpus), in_mode(model, training=True):
+        on_gpus = [torch.cuda.default_generators[index] for index in gpus]
+        for generator in [torch.default_generator, *on_gpus]:
+            generator.manual_seed(int(random.integers(2**32)))
+        for step in range(1, steps + 1):
+            history.append(_step(model, optimiser, suited_to(model, next(batches))))
+            if not math.isfinite(history[-1][0]):
+                model.load_state_dict(start)
+                raise InputError(
+                    f"The loss is {history[-1][0]} at step {step}, so the model is left as it was. "
+                    f"Lower learning_rate, which is {learning_rate:g}, or see that the model gives "
+                    "each query's class a finite logit."
+                )
+            loss, accuracy = np.mean(history[-50:], axis=0)
+            bar.set_postfix(loss=f"{loss:.3f}", accuracy=f"{accuracy:.3f}", refresh=False)
+            bar.update()
+    table = pd.DataFrame(history, range(1, steps + 1), ["loss", "accuracy"])
+    return table.reset_index(names="step")
+
+
+def _weights(model: nn.Module) -> list[nn.Parameter]:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model must be a torch.nn.Module, not {reprlib.repr(model)}.")
+    weights = [p for p in model.parameters() if p.requires_grad and not p.is_inference()]
+    if not weights:
+        raise InputError(
+            f"The model {type(model).__name__} has no parameter to train. Each must require a "
+            "gradient, and be made outside torch.inference_mode."
+        )
+    return weights
+
+
+def _batches(
+    tasks: Tasks | Callable[[int], Tasks], size: int, random: np.random.Generator
+) -> Iterator[Tasks]:
+    while True:
+        if isinstance(tasks, Tasks):
+            rows = random.choice(len(tasks), min(size, len(tasks)), replace=False)
+            yield changed(tasks, itemgetter(torch.from_numpy(rows)))
+        else:
+            # Far above the seeds that people type, so no test set is trained on.
+            yield as_tasks(tasks(int(random.integers(2**31, 2**32))))
+
+
+def _step(model: nn.Module, optimiser: torch.optim.Optimizer, tasks: Tasks) -> tuple[float, float]:
+    logits, shape = model(tasks), (len(tasks), tasks.n_classes)
+    if not (isinstance(logits, Tensor) and logits.shape == shape and logits.requires_grad):
+        found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits)
+        raise InputError(
+            f"The model must return logits of shape {shape} that depend on its parameters, "
+            f"but returned {found}."
+        )
+    with torch_defaults():
+        labels = tasks.query_label.to(logits.device)
+        loss = F.cross_entropy(logits, labels)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+    # Inside a caller's autocast, the next step would otherwise reuse the old weights.
+    torch.clear_autocast_cache()
+    return loss.item(), (logits.argmax(dim=1) == labels).float().mean().item()
