@@ -1,10 +1,11 @@
 PYTHON ?= python3
 PROFILE ?= recorded
+DEVICE ?= cuda
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: book test test-quick lint lab install
+.PHONY: book test test-quick lint gpu-check lab install
 
 book: $(INSTALLED)
 	$(BIN)/isotropy-icl build --profile $(PROFILE)
@@ -20,6 +21,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Installs nothing: a GPU host brings its own PyTorch, and may have no network.
+gpu-check:
+	$(PYTHON) .ci/gpu_check.py --device $(DEVICE)
 
 lab: $(INSTALLED)
 	$(BIN)/pip install --quiet jupyterlab
