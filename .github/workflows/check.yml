@@ -10,10 +10,11 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+          fetch-depth: 0 # a test reads the released notebooks from the history
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
           cache: pip

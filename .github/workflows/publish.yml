@@ -7,63 +7,40 @@ on:
 
 permissions: {}
 
-concurrency: pages
+concurrency: publish
 
 jobs:
   build:
+    # Where there is a GPU runner, a push must not replace its site with a smaller one.
+    if: vars.GPU_RUNNER == '' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-latest
     timeout-minutes: 30
     permissions:
       contents: read
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
           cache: pip
       - run: make book
         env:
           ISOTROPY_ICL_REPOSITORY: ${{ github.server_url }}/${{ github.repository }}
-      - uses: actions/upload-pages-artifact@v3
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: _build/html
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: notebooks
           path: _build/html/downloads/*.ipynb
 
-  pages:
+  deploy:
     needs: build
-    runs-on: ubuntu-latest
-    permissions:
-      pages: write
-      id-token: write
-    environment:
-      name: github-pages
-      url: ${{ steps.deploy.outputs.page_url }}
-    steps:
-      - id: deploy
-        uses: actions/deploy-pages@v4
-
-  # Colab opens notebooks only from a branch, and main holds no .ipynb.
-  colab:
-    needs: build
-    runs-on: ubuntu-latest
+    concurrency: pages
     permissions:
       contents: write
-    steps:
-      - uses: actions/download-artifact@v4
-        with:
-          name: notebooks
-      - name: Replace the notebooks branch
-        env:
-          GH_TOKEN: ${{ github.token }}
-        run: |
-          gh auth setup-git
-          git init --quiet --initial-branch notebooks
-          git add .
-          git -c user.name="$GITHUB_ACTOR" -c user.email="$GITHUB_ACTOR@users.noreply.github.com" \
-            commit --quiet --message "Executed notebooks of $GITHUB_SHA"
-          git push --force "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" notebooks
+      pages: write
+      id-token: write
+    uses: ./.github/workflows/deploy.yml
