@@ -10,6 +10,7 @@ from rehearsal import rehearse, source_of
 
 import isotropy_icl as icl
 from isotropy_icl._project import shipped_root
+from isotropy_icl.experiments import load_results
 from isotropy_icl.site.sources import read_notebooks
 
 FORBIDDEN = [
@@ -75,6 +76,14 @@ def test_what_cuda_forbids(statement, judge, error):
 def test_what_cuda_allows(statement, judge, error):
     with judge():
         execute(statement)
+
+
+@pytest.mark.parametrize("name", ["transformer", "linear"])
+def test_training_keeps_the_rules(name, tmp_path):
+    tiny = {"n_classes": 5, "seeds": 1, "steps": 2, "test_tasks": 4, "stable_ranks": 2}
+    with cuda_rules():
+        found = load_results(name, "smoke", tiny, "cuda", tmp_path)
+    assert {record.provenance["device"] for record in found.records} == {"cuda"}
 
 
 @pytest.fixture(scope="module")
