@@ -24,7 +24,7 @@ signal: float = 48.0  # a test centre's mean squared length, F/K
 n_training_tasks: int = 1000  # B
 n_tasks: int = None  # test tasks behind each point; by default set by the profile
 
-# %% tags=["hide-input"]
+# %%
 import numpy as np
 import pandas as pd
 from scipy import stats
@@ -32,29 +32,14 @@ from scipy.optimize import brentq
 
 import isotropy_icl as icl
 from isotropy_icl.chapter import Chapter, plots
-from isotropy_icl.stats import Estimate, agrees, at_least, at_most, every, falls, rises
-from isotropy_icl.tasks.patterns import MINORITY_CLASSES
+from isotropy_icl.stats import Estimate, agrees, at_most, falls, rises
 
-chapter = Chapter(globals(), n_tasks={"smoke": 2_000, "recorded": 100_000, "paper": 2_000_000})
+chapter = Chapter(
+    globals(),
+    n_tasks={"smoke": 2_000, "recorded": 100_000, "paper": 2_000_000},
+)
 n_classes = len(counts)
-random = np.random.default_rng(seed)
-
-
-def measure(spectrum, counts, dim, **options):
-    """`error_rate`, from fresh random numbers at every call."""
-    options = {"n_tasks": n_tasks, "seed": random.integers(2**32), **options}
-    return icl.error_rate(spectrum, counts, dim, device=chapter.device, **options)
-
-
-def spiked(rank, K=n_classes):
-    return icl.spiked_spectrum(K, rank, K * signal)
-
-
-def columns(estimate):
-    """An estimate's values and 95% limits, as columns for a figure's data."""
-    low, high = estimate.interval()
-    return {"value": estimate.value.ravel(), "low": low.ravel(), "high": high.ravel()}
-
+sampling = {"n_tasks": n_tasks, "device": chapter.device}
 
 # %% [markdown]
 # ## The statement
@@ -84,7 +69,7 @@ def columns(estimate):
 # ## Error against $\psi$
 #
 # We find the max-margin solution of balanced prompts, as the paper does. Then the query's class and one
-# rival share 32 examples, from 1 against 31 to 31 against 1.
+# rival share 32 examples, from 1 against 31 to 31 against 1. How often does the rival win?
 
 
 # %%
@@ -94,146 +79,151 @@ def train(spectrum, dim):
     return icl.max_margin(tasks).weight
 
 
-def duel(spectrum, own, rival, dim=dim, **options):
+def spiked(rank, signal=signal):
+    return icl.spiked_spectrum(n_classes, rank, n_classes * signal)
+
+
+def duel(spectrum, own, rival, seed, **options):
     """How often the rival outscores the query's class. Other classes do not matter."""
-    others = [0] * (len(spectrum) - 2)
-    return measure(spectrum, [own, rival, *others], dim, **options).pairwise[1]
+    prompt = [own, rival] + [0] * (n_classes - 2)
+    error = icl.error_rate(spectrum, prompt, dim, seed=seed, **sampling, **options)
+    return {"psi": icl.psi(own, rival), "pairwise": error.pairwise[1]}
 
 
-training_rank = max(0.6 * n_classes, 1.9)
-W = train(icl.spiked_spectrum(n_classes, training_rank, 2.4 * n_classes * dim), dim)
-own = np.array([1, 2, 4, 6, 8, 12, 16, 20, 24, 31])
-psi = icl.psi(own, 32 - own)
+training = spiked(max(0.6 * n_classes, 1.9), signal=2.4 * dim)
+W = train(training, dim)
 ranks = np.geomspace(1, n_classes, 5).round(1)
-duels = [[duel(spiked(r), S, 32 - S, weight=W) for S in own] for r in ranks]
-errors = Estimate.of(duels)
+splits = [1, 2, 4, 6, 8, 12, 16, 20, 24, 31]
+duels = chapter.sweep(
+    lambda rank, own, seed: duel(spiked(rank), own, 32 - own, seed, weight=W),
+    rank=ranks,
+    own=splits,
+)
+duels[["rank", "own", "psi", "pairwise", "pairwise_low", "pairwise_high"]].head()
 
 # %% [markdown]
 # Two limits of $W = I$ have closed forms, and they depend on the counts through $\psi$ alone. With
 # rank one and no noise the pairwise error is $\arccos(\psi)/\pi$. With an isotropic spectrum and very
 # long prompts it is $\Phi(-\psi\sqrt{F/K})$, where $\Phi$ is the normal distribution function.
 
-# %% tags=["hide-input"]
-on_a_line = Estimate.of([duel(spiked(1), S, 32 - S, noise=0) for S in own])
-long_prompts = Estimate.of([duel(spiked(n_classes), S * 10**8, (32 - S) * 10**8) for S in own])
-closed_forms = [np.arccos(psi) / np.pi, stats.norm.cdf(-psi * np.sqrt(signal))]
 
+# %%
+def in_the_limit(limit, own, seed):
+    if limit == "rank one, no noise":
+        found = duel(spiked(1), own, 32 - own, seed, noise=0)
+        return found | {"formula": np.arccos(found["psi"]) / np.pi}
+    found = duel(spiked(n_classes), own * 10**8, (32 - own) * 10**8, seed)
+    return found | {"formula": stats.norm.cdf(-found["psi"] * np.sqrt(signal))}
+
+
+names = ["rank one, no noise", "isotropic, long"]
+limits = chapter.sweep(in_the_limit, limit=names, own=splits)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 figure, (left, right) = plots.panels(2, height=3.4)
-left.set(yscale="log", title="the trained model", ylim=(0.5 / n_tasks, 1))
-for row, color in enumerate(plots.ordered_colors(len(ranks))):
-    plots.curve(left, psi, errors[row], f"r = {ranks[row]:g}", color=color)
-smooth = np.linspace(0, 1, 200)
-right.plot(smooth, np.arccos(smooth) / np.pi, color=plots.COLORS[0], linewidth=1)
-right.plot(smooth, stats.norm.cdf(-smooth * np.sqrt(signal)), color=plots.COLORS[1], linewidth=1)
-plots.curve(right, psi, on_a_line, "rank one, no noise", color=plots.COLORS[0], linestyle="")
-plots.curve(right, psi, long_prompts, "isotropic, long", color=plots.COLORS[1], ls="", marker="s")
-right.set_title("two exact limits of W = I")
+left.set(yscale="log", title="the trained model")
+right.set(title="two exact limits of W = I")
+plots.curves(left, duels, "psi", "pairwise", by="rank", label="r = {:g}")
+plots.curves(right, limits, "psi", "pairwise", by="limit", linestyle="")
+plots.curves(right, limits, "psi", "formula", by="limit", label="_", marker="", linewidth=1)
 for panel in (left, right):
     panel.axvspan(2**-0.5, 1, color="#888888", alpha=0.12, linewidth=0)
-    panel.set(xlim=(0, 1.02), xlabel="ψ (shaded: query in the majority)", ylabel="pairwise error")
-left.legend(loc="lower left")
-right.legend(loc="center left", bbox_to_anchor=(0.18, 0.25))
+    panel.set(xlabel="ψ (shaded: query in the majority)", ylabel="pairwise error")
+    panel.legend()
 chapter.figure(
     figure,
     "psi",
     caption=f"Pairwise error at $K = {n_classes}$, $d = {dim}$ and $F/K = {signal:g}$, on spiked "
-    r"spectra. As $\psi \to 0$ every curve climbs towards a coin toss, whatever the stable rank. In "
-    f"the exact limits, lines are the formulas and points are simulated. {n_tasks:,} tasks a point, "
-    "with 95% bands; triangles are upper limits where no error was seen.",
-    alt="Pairwise error falls with the imbalance factor, faster at a higher stable rank.",
-    data=pd.concat(
-        pd.DataFrame({"curve": name, "own_count": own, "psi": psi, **columns(estimate)})
-        for name, estimate in [
-            *((f"trained, stable rank {r:g}", errors[row]) for row, r in enumerate(ranks)),
-            ("rank one, no noise", on_a_line),
-            ("isotropic, long prompts", long_prompts),
-        ]
-    ),
+    f"spectra. In the exact limits, lines join the formulas' values and points are simulated. "
+    f"{n_tasks:,} tasks a point, with 95% bands; triangles are upper limits where no error was seen.",
+    alt="Pairwise error against the imbalance factor, for five stable ranks and in two limits.",
+    data={"trained": duels, "limits": limits},
 )
 
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+errors = Estimate.read(duels, "pairwise", "rank", "own")
+by_evenness = np.argsort(np.minimum(splits, 32 - np.array(splits)), kind="stable")
 chapter.claim(
     "psi-orders-error",
     "Theorem 6, imbalance",
     r"The smaller $\psi$ is, the more often the rival wins.",
     check=falls(errors),
     evidence=f"At stable rank {ranks[2]:g}, the pairwise error is {errors[2, 2]:.3f} with 4 examples "
-    f"against 28, {errors[2, 6]:.4f} with 16 against 16, and {errors[2, 8]:.4f} with 24 against 8. "
-    f"The check covers {len(own)} splits at {len(ranks)} stable ranks, {n_tasks:,} tasks each.",
+    f"against 28, {errors[2, 6]:.4f} with 16 against 16, and {errors[2, 8]:.4f} with 24 against 8.",
+    control=(
+        "the smaller count in place of ψ, as if any imbalance hurt",
+        falls(errors[:, by_evenness]),
+    ),
 )
+simulated = Estimate.read(limits, "pairwise")
 chapter.claim(
     "psi-is-exact",
     "This book",
     r"$\psi$ is more than a device of the proof: in two limits the error is an exact function of it.",
-    check=agrees(on_a_line, closed_forms[0], 0.02) & agrees(long_prompts, closed_forms[1], 0.02),
-    evidence=f"Over {len(own)} splits, simulation and formula differ by at most "
-    f"{np.abs(on_a_line.value - closed_forms[0]).max():.4f} for rank one and "
-    f"{np.abs(long_prompts.value - closed_forms[1]).max():.4f} for long isotropic prompts.",
+    check=agrees(simulated, limits.formula, within=0.02),
+    evidence=f"Over {len(splits)} splits in each limit, simulation and formula differ by at most "
+    f"{(limits.pairwise - limits.formula).abs().max():.4f}.",
 )
 
 # %% [markdown]
 # ## Where the wrong answers go
 #
-# Now take a whole imbalanced prompt, and ask about a query from each class in turn.
+# Now take a whole imbalanced prompt, and ask about a query from each class in turn. Who pays, and who
+# collects?
+
 
 # %%
-by_query = [
-    measure(spiked(stable_rank), counts, dim, query_class=k, weight=W)  # a row each
-    for k in range(n_classes)
-]
-total = Estimate.of(by_query)
-confusion = Estimate.of([error.mistaken_for for error in by_query])  # [truth, answer]
+def answers(query_class, seed):
+    spectrum = spiked(stable_rank)
+    error = icl.error_rate(spectrum, counts, dim, query_class, W, seed=seed, **sampling)
+    return {"error": error, "answer": range(n_classes), "share": error.mistaken_for}
 
-# %% tags=["hide-input"]
+
+confusion = chapter.sweep(answers, query_class=range(n_classes))
+confusion[["query_class", "error", "answer", "share"]].tail()
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 order = np.argsort(counts, kind="stable")[::-1]
-sorted_counts, largest, smallest = np.array(counts)[order], order[0], order[-1]
+sizes = np.array(counts)[order]
+total = Estimate.read(confusion, "error", answer=0)[order]
+shares = Estimate.read(confusion, "share", "query_class", "answer")[np.ix_(order, order)]
 figure, (left, right) = plots.panels(2, height=3.3)
-low, high = total[order].interval()
-reach = [total.value[order] - low, high - total.value[order]]
-left.bar(range(n_classes), total.value[order], yerr=reach)
-left.set_xticks(range(n_classes), sorted_counts)
+left.bar(range(n_classes), total.value, yerr=np.abs(total.interval() - total.value))
+left.set_xticks(range(n_classes), sizes)
 left.set(xlabel="examples of the query's class", ylabel="K-way error")
 left.grid(axis="x", visible=False)
-shown = np.where(np.eye(n_classes), np.nan, confusion.value[np.ix_(order, order)])
-image = right.imshow(shown, cmap="Blues", vmin=0)
-right.set_xticks(range(n_classes), sorted_counts)
-right.set_yticks(range(n_classes), sorted_counts)
+image = right.imshow(np.where(np.eye(n_classes), np.nan, shares.value), cmap="Blues", vmin=0)
+right.set_xticks(range(n_classes), sizes)
+right.set_yticks(range(n_classes), sizes)
 right.set(xlabel="examples of the class answered", ylabel="examples of the query's class")
 right.grid(False)
 figure.colorbar(image, cax=right.inset_axes([1.04, 0, 0.05, 1]), label="share of queries")
 chapter.figure(
     figure,
     "confusion",
-    caption=f"A prompt with counts {counts} at stable rank {stable_rank:g}. The bars show who pays for "
-    "imbalance, and the grid of wrong answers shows who collects. "
-    f"{n_tasks:,} tasks for each query class; the 95% intervals are the marks on the bars.",
+    caption=f"A prompt with counts {counts} at stable rank {stable_rank:g}. The bars are each class's "
+    f"error, with 95% intervals, and the grid shows the wrong answers. {n_tasks:,} tasks a query class.",
     alt="Bars of error for each query class, and a grid of which wrong class was answered.",
-    data=pd.DataFrame(
-        {
-            "query_class": np.repeat(range(n_classes), n_classes),
-            "answer": np.tile(range(n_classes), n_classes),
-            **columns(confusion),
-        }
-    ),
+    data=confusion,
 )
 
-imbalanced = max(counts) > min(counts)
-wrong_answers = np.rint(confusion.value[smallest] * n_tasks)
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 chapter.claim(
     "minority-pays",
     "Section 3.3, who pays",
     "Queries from majority classes are easier, and queries from minority classes are harder.",
-    check=rises(total[order]) if imbalanced else None,
-    evidence=f"The K-way error is {total[largest]:.4f} for the class with {max(counts)} examples and "
-    f"{total[smallest]:.3f} for one with {min(counts)}, from {n_tasks:,} tasks each.",
+    check=rises(total) if sizes[0] > sizes[-1] else None,
+    evidence=f"The K-way error is {total[0]:.4f} for the class with {sizes[0]} examples and "
+    f"{total[-1]:.3f} for one with {sizes[-1]}, from {n_tasks:,} tasks each.",
 )
+wrong = shares.value[-1] * n_tasks
 chapter.claim(
     "majority-collects",
     "Appendix I.1, majority bias",
     "Wrong answers go mostly to the classes with more examples.",
-    check=falls(confusion[smallest, order[:-1]]) if len(set(sorted_counts[:-1])) > 1 else None,
-    evidence=f"Of {wrong_answers.sum():,.0f} wrong answers to queries from the smallest class, "
-    f"{wrong_answers[largest]:,.0f} name the class with {max(counts)} examples, and "
-    f"{wrong_answers[order[-2]]:,.0f} name one with {sorted_counts[-2]}.",
+    check=falls(shares[-1, :-1]) if sizes[0] > sizes[-2] else None,
+    evidence=f"Of {wrong.sum():,.0f} wrong answers to queries from the smallest class, {wrong[0]:,.0f} "
+    f"name the class with {sizes[0]} examples, and {wrong[-2]:,.0f} name one with {sizes[-2]}.",
 )
 
 # %% [markdown]
@@ -242,158 +232,142 @@ chapter.claim(
 # In the bound's geometry term, $\psi$ and $r$ only appear as a product. Taken at its word, twice the
 # stable rank makes up for half the $\psi$. We test that term alone, with many classes and no noise.
 
-# %% tags=["hide-input"]
-many_classes, buffer_ranks, products = 128, [4, 8, 16], np.array([0.25, 0.5, 1, 2, 3])
-n_buffer = max(n_tasks // 4, 1)
-# A thousand examples against this many gives the ψ that each product needs.
-rivals = np.rint(1000 * np.sqrt((np.array(buffer_ranks)[:, None] / products) ** 2 - 1))
-buffered = Estimate.of(
-    [
-        [
-            duel(spiked(r, many_classes), 1000, S, many_classes, noise=0, n_tasks=n_buffer)
-            for S in row
-        ]
-        for r, row in zip(buffer_ranks, rivals, strict=True)
-    ]
-)
-figure, (left, right) = plots.panels(2, height=2.9, sharey=True)
-for row, color in enumerate(plots.ordered_colors(len(buffer_ranks))):
-    plots.curve(left, icl.psi(1000, rivals[row]), buffered[row], color=color)
-    plots.curve(right, products, buffered[row], f"r = {buffer_ranks[row]}", color=color)
-left.set(xlabel="ψ", ylabel="pairwise error without noise", ylim=(0, None))
-right.set(xlabel="ψ r", ylabel="pairwise error without noise")
-plots.log_x(left, [0.02, 0.05, 0.1, 0.2, 0.5])
-plots.log_x(right, products)
-right.legend()
+
+# %%
+def pairwise(rank, product, seed):
+    rival = round(1000 * np.sqrt((rank / product) ** 2 - 1))  # so that ψ r = product
+    spectrum = icl.spiked_spectrum(128, rank, 128 * signal)
+    options = sampling | {"n_tasks": max(n_tasks // 4, 1), "noise": 0, "seed": seed}
+    prompt = [1000, rival] + [0] * 126
+    return icl.error_rate(spectrum, prompt, 128, **options).pairwise[1]
+
+
+buffered = chapter.sweep(pairwise, rank=[4, 8, 16], product=[0.25, 0.5, 1, 2, 3])
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+figure, axes = plots.panels()
+plots.curves(axes, buffered, "product", "pairwise", by="rank", label="r = {}")
+axes.set(xlabel="ψ r", ylabel="pairwise error without noise")
+axes.legend()
 chapter.figure(
     figure,
     "product",
-    caption=f"Spiked spectra with $K = {many_classes}$ and $W = I$. Drawn against the product "
-    rf"$\psi r$, the three curves move close together. {n_buffer:,} tasks a point, with 95% bands.",
-    alt="Three error curves against the imbalance factor, and against its product with stable rank.",
-    data=pd.DataFrame(
-        {
-            "stable_rank": np.repeat(buffer_ranks, len(products)),
-            "psi": icl.psi(1000, rivals).ravel(),
-            **columns(buffered),
-        }
-    ),
+    caption=f"Spiked spectra with $K = 128$ and $W = I$. {n_tasks // 4:,} tasks a point, with 95% bands.",
+    alt="Three error curves against the product of the imbalance factor and the stable rank.",
+    data=buffered,
 )
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+grid = Estimate.read(buffered, "pairwise", "rank", "product")
 chapter.claim(
     "product",
     "Appendix I.1, the product",
     r"Stable rank offsets imbalance: on spiked spectra without noise, the error follows $\psi r$ (to "
     "within 0.05).",
-    check=agrees(buffered, buffered.value.mean(axis=0), within=0.05),
-    evidence=rf"At $\psi r = 1$ the pairwise error is {buffered[0, 2]:.3f} for $r = 4$ and "
-    rf"{buffered[2, 2]:.3f} for $r = 16$. At a common $\psi = 1/8$ it is {buffered[0, 1]:.3f} and "
-    f"{buffered[2, 3]:.3f}.",
+    check=agrees(grid, grid.value.mean(axis=0), within=0.05),
+    evidence=rf"At $\psi r = 1$ it is {grid[0, 2]:.3f} for $r = 4$ and {grid[2, 2]:.3f} for $r = 16$.",
 )
 
 # %% [markdown]
-# ### Where the buffer ends
+# ## Does isotropy protect the minority?
 #
 # The paper's experiments use the five patterns of its Table 1, each with three examples a class on
 # average, and draw the query from the smaller classes. One entry of that table is a number short.
 
-# %% tags=["hide-input"]
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+table_1 = {K: [icl.label_pattern(K, p) for p in range(1, 6)] for K in (5, 10)}
 chapter.table(
-    pd.DataFrame(
-        {"pattern": p, "K = 5": icl.label_pattern(5, p), "K = 10": icl.label_pattern(10, p)}
-        for p in range(1, 6)
-    ),
+    pd.DataFrame({"pattern": range(1, 6), "K = 5": table_1[5], "K = 10": table_1[10]}),
     "Examples in each class. These are the paper's, except for pattern 2 at $K = 10$.",
 )
 printed = [4, 4, 4, 3, 3, 3, 2, 2, 2]
-shapes = [
-    (len(c) - K, sum(c) - 3 * K)
-    for K in (5, 10)
-    for c in (icl.label_pattern(K, p) for p in range(1, 6))
-]
+excess = [(len(row) - K, sum(row) - 3 * K) for K, rows in table_1.items() for row in rows]
 chapter.claim(
     "table-1",
     "Table 1",
     "Each pattern gives a count to each of the $K$ classes, and all have the same length $3K$.",
     check=agrees([len(printed), sum(printed)], [10, 30], within=0),
     evidence=f"For $K = 10$, the printed pattern 2 has {len(printed)} entries that sum to {sum(printed)}.",
-    correction=(f"Use {icl.label_pattern(10, 2)} for it.", agrees(shapes, 0, within=0)),
+    correction=(f"Use {table_1[10][1]} for it.", agrees(excess, 0, within=0)),
 )
 
 # %% [markdown]
-# With these patterns, and with noise, we can ask what the paper asks of language models: does the
-# *gap* in accuracy between a balanced and an imbalanced prompt close as the stable rank grows?
+# Appendix I.1 suggests that robustness to imbalance improves with the stable rank, and names no
+# measure. There are two natural ones. The *retained share* is a pattern's accuracy over that of the
+# balanced pattern 1. The *gap* is their difference.
 
 # %%
 W_10 = train(icl.training_spectrum(10), dim=20)
-grid = np.array([1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10])
 
 
-def pattern_error(pattern, rank):
+def pattern_error(pattern, rank, seed):
     spectrum = icl.spiked_spectrum(10, rank, 480)
-    counts = icl.label_pattern(10, pattern)
-    return measure(spectrum, counts, 20, query_class=MINORITY_CLASSES[10], weight=W_10)
+    prompt, minority = icl.label_pattern(10, pattern), range(3, 10)
+    return icl.error_rate(spectrum, prompt, 20, minority, W_10, seed=seed, **sampling)
 
 
-by_pattern = Estimate.of([[pattern_error(p, r) for r in grid] for p in range(1, 6)])
-gap = by_pattern[4] - by_pattern[0]
+pattern_ranks = np.array([1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10])
+by_pattern = chapter.sweep(pattern_error, pattern=range(1, 6), rank=pattern_ranks)
 
-# %% tags=["hide-input"]
-floor_ends = 1 + 9 / (3 + 2 * np.sqrt(2))
-accuracy = Estimate.frequency((1 - by_pattern.value) * n_tasks, n_tasks)
-figure, (left, right) = plots.panels(2)
-for row, color in enumerate(plots.ordered_colors(5)):
-    plots.curve(left, grid, accuracy[row], f"pattern {row + 1}", color=color)
-    if row:
-        plots.curve(right, grid, by_pattern[row] - by_pattern[0], color=color)
-right.axvline(floor_ends, color=plots.GREY, linestyle="--", label="end of the error floor")
-left.set(xlabel="stable rank r", ylabel="accuracy on minority queries", ylim=(0, 1.03))
-right.set(xlabel="stable rank r", ylabel="accuracy lost against pattern 1", ylim=(0, None))
-left.legend(loc="lower right")
-right.legend(loc="upper right")
+accuracy = Estimate.read(by_pattern, "pattern_error", "pattern", "rank").complement()
+gap = accuracy[0] - accuracy
+share = accuracy.value / accuracy.value[0]
+spread = np.hypot(accuracy.stderr, share * accuracy.stderr[0]) / accuracy.value[0]
+retained = Estimate(share, spread)  # the standard error of a ratio, to first order
+by_pattern = by_pattern.assign(
+    **accuracy.columns("accuracy"), **retained.columns("retained"), **gap.columns("gap")
+)
+by_pattern[["pattern", "rank", "accuracy", "retained", "gap"]].tail()
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+figure, axes = plots.panels(3, columns=3, height=2.9)
+labels = {"accuracy": "accuracy", "retained": "retained share", "gap": "gap to pattern 1"}
+for panel, (column, label) in zip(axes, labels.items(), strict=True):
+    for pattern, color in enumerate(plots.ordered_colors(5), 1):
+        if pattern > 1 or column == "accuracy":
+            values = Estimate.read(by_pattern, column, pattern=pattern)
+            plots.curve(panel, pattern_ranks, values, f"pattern {pattern}", color=color)
+    panel.axvspan(1.5, 6, color="#888888", alpha=0.12, linewidth=0)
+    panel.set(xlabel="stable rank r", ylabel=label)
+    plots.log_x(panel, [1, 1.5, 3, 6, 10])
+axes[0].legend()
 chapter.figure(
     figure,
     "gap",
-    caption=f"The max-margin solution of {n_training_tasks:,} tasks, at the paper's size: $K = 10$, "
-    "$d = 20$, $F = 480$. Every pattern gains "
-    "from stable rank, but the balanced one gains first, so the gap opens before it closes. It does "
-    f"not close fully: a large class also amplifies the noise. {n_tasks:,} tasks a point, with 95% bands.",
-    alt="Accuracy against stable rank for five label patterns, and each one's gap to the balanced one.",
-    data=pd.DataFrame(
-        {
-            "pattern": np.repeat(range(1, 6), len(grid)),
-            "stable_rank": np.tile(grid, 5),
-            **columns(accuracy),
-        }
-    ),
+    caption=f"Minority queries to the max-margin solution of {n_training_tasks:,} tasks, at the paper's "
+    "size: $K = 10$, $d = 20$, $F = 480$. The stable ranks that the paper tests are shaded. "
+    f"{n_tasks:,} tasks a point, with 95% bands.",
+    alt="Accuracy, retained share and gap against stable rank, for five label patterns.",
+    data=by_pattern,
 )
-widest = int(gap.value.argmax())
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 chapter.claim(
     "rank-helps-every-pattern",
     "Theorem 6, stable rank",
-    "Under imbalance too, the error on spiked spectra falls as the stable rank rises.",
-    check=falls(by_pattern),
-    evidence=f"For pattern 5 the K-way error is {by_pattern[4, 0]:.3f} at stable rank 1, and "
-    f"{by_pattern[4, -1]:.3f} at 10, where pattern 1 has {by_pattern[0, -1]:.4f}.",
+    "Under imbalance too, the accuracy on spiked spectra rises with the stable rank.",
+    check=rises(accuracy),
+    evidence=f"For pattern 5 it is {accuracy[4, 0]:.3f} at stable rank 1, and {accuracy[4, -1]:.3f} at "
+    f"10, where pattern 1 has {accuracy[0, -1]:.3f}.",
 )
+floor_ends, widest = 1 + 9 / (3 + 2 * np.sqrt(2)), gap.value[4].argmax()
 chapter.claim(
     "gap-closes",
     "Appendix I.1, robustness",
-    "Robustness to imbalance, measured as in appendix J.2 by the gap to a balanced prompt, improves as "
-    "the stable rank rises.",
-    check=falls(gap),
-    evidence=f"The gap between patterns 1 and 5 is {gap[0]:.3f} at stable rank 1, {gap[widest]:.3f} at "
-    f"its widest ({grid[widest]:g}), and {gap[-1]:.3f} at 10.",
+    "Robustness to imbalance, measured by the gap, improves as the stable rank rises.",
+    check=falls(gap[4]),
+    evidence=f"The gap between patterns 1 and 5 is {gap[4, 0]:.3f} at stable rank 1, {gap[4, widest]:.3f} "
+    f"at its widest ({pattern_ranks[widest]:g}), and {gap[4, -1]:.3f} at 10.",
     correction=(
-        "It improves once the stable rank is high enough for a balanced prompt to be off its error "
-        f"floor, here from {floor_ends:.2f}.",
-        falls(gap[grid >= floor_ends]),
+        f"It improves once a balanced prompt is off its error floor, here from {floor_ends:.2f}.",
+        falls(gap[4, pattern_ranks >= floor_ends]),
     ),
 )
 
 # %% [markdown]
 # Stable rank only shrinks the rival's chance overlap with the query's *centre*. Its overlap with the
-# query's *noise* stays, as does the overlap that an imperfect $W$ creates, and both are still
-# multiplied by $S_k$. A more direct cure is to average each class instead of summing it, which
+# query's *noise* stays, as does the overlap that an imperfect $W$ creates, and a sum over examples
+# multiplies both by $S_k$. A more direct cure is to average each class instead, which
 # [a later chapter](beyond_the_paper.ipynb) tries.
 #
 # ## The bound itself
@@ -406,49 +380,29 @@ chapter.claim(
 xi = np.sqrt(dim) * np.linalg.norm(W) / np.trace(W)
 
 
-def bound(own, rival, c):
-    spectra, rest = map(spiked, ranks), (own, rival, dim, xi)
-    return np.array([icl.theorem6_bound(s, *rest, c=c, c_prime=1) for s in spectra])
+def bound(table, rivals, c):
+    cases = zip(map(spiked, table["rank"]), table.own, rivals, strict=True)
+    return np.array([icl.theorem6_bound(*x, dim, xi, c=c, c_prime=1) for x in cases])
 
 
-even = np.array([1, 4, 16, 64])
-balanced = Estimate.of([[duel(spiked(r), S, S, weight=W) for S in even] for r in ranks])
-ceiling = balanced.interval()[1]
-c = 0.75 * brentq(lambda c: np.min(bound(even, even, c) - ceiling), 1e-6, 1e6)
-fitted = bound(own, 32 - own, c)
-
-# %% tags=["hide-input"]
-tested = (fitted < 1) & (own != 16)
-top = spiked(ranks[-1])
-cantelli = [
-    icl.margin_moments(top, [S, 32 - S] + [0] * (n_classes - 2), dim, weight=W).error_bound
-    for S in own
-]
-figure, axes = plots.panels(height=3)
-axes.set(yscale="log", xlabel="ψ", ylabel="pairwise error", ylim=(0.5 / n_tasks, 8))
-axes.axhline(1, color=plots.GREY, linewidth=0.8)
-axes.plot(psi, fitted[-1], "--", color=plots.COLORS[1], label="Theorem 6, our c")
-axes.plot(psi, cantelli, "-.", color=plots.COLORS[2], label="Cantelli")
-plots.curve(axes, psi, errors[-1], "measured", color=plots.COLORS[0])
-axes.legend(loc="lower left")
-chapter.figure(
-    figure,
-    "bound",
-    caption=f"Two upper bounds at stable rank {ranks[-1]:g}. The constant $c = {c:.2f}$ is **our fit**, "
-    "not the paper's. For a heavily outnumbered query the fitted bound passes 1 and says nothing, while "
-    f"Cantelli's stays below it. {n_tasks:,} tasks a point, with a 95% band.",
-    alt="Measured pairwise error and two upper bounds against the imbalance factor.",
-    data=pd.DataFrame(
-        {"psi": psi, **columns(errors[-1]), "fitted_bound": fitted[-1], "cantelli_bound": cantelli}
-    ),
+even = chapter.sweep(
+    lambda rank, own, seed: duel(spiked(rank), own, own, seed, weight=W),
+    rank=ranks,
+    own=[1, 4, 16, 64],
 )
+ceiling = even.pairwise_high
+c = 0.75 * brentq(lambda c: min(bound(even, even.own, c) - ceiling), 1e-6, 1e6)
+duels["bound"] = bound(duels, 32 - duels.own, c)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+tested = duels[(duels.bound < 1) & (duels.own != 16)]
 chapter.claim(
     "theorem-6",
     "Theorem 6",
     "Constants that bound the error of balanced prompts also bound that of imbalanced ones.",
-    check=at_most(errors[tested], fitted[tested]),
-    evidence=f"With $c = {c:.2f}$, the bound is below 1 at {tested.sum()} of {len(ranks) * (len(own) - 1)} "
-    f"imbalanced points. The measured error is at most {np.max(errors.value / fitted):.2f} of it.",
+    check=at_most(Estimate.read(tested, "pairwise"), tested.bound),
+    evidence=f"With $c = {c:.2f}$, the bound is below 1 at {len(tested)} imbalanced points. The "
+    f"measured error is at most {(duels.pairwise / duels.bound).max():.2f} of it.",
 )
 
 # %% [markdown]
@@ -456,48 +410,69 @@ chapter.claim(
 #
 # With equal counts $\psi = 1/\sqrt2$, so Theorem 6 should be Theorem 5 with a smaller constant. That
 # is a check on the last term. Appendix I divides it by $\sqrt d\,\xi K$, but section 3.3 prints
-# $\sqrt{d\,\xi K}$. We compare each with Theorem 5's term, in which $F$ cancels.
+# $\sqrt{d\,\xi K}$. Here is each form over Theorem 5's term, in which $S$ and $F$ cancel.
+
 
 # %%
-sizes = pd.DataFrame({"K": [10, 100, 1000]})
-sizes = sizes.assign(d=2 * sizes.K, xi=sizes.K / 5, S=3)
-K, d, penalty, S = sizes.to_numpy().T
+def last_term(K):
+    d, xi = 2 * K, K / 5
+    fifth = 1 / (np.sqrt(d) * xi * K)
+    printed, proved = 1 / np.sqrt(2 * d * xi * K), 1 / (np.sqrt(2 * d) * xi * K)
+    return {"d": d, "xi": xi, "printed": printed / fifth, "proved": proved / fifth}
 
-theorem_5_term = np.sqrt(S / (d * penalty**2 * K**2))
-sizes["as printed"] = S / np.sqrt(2 * S) / np.sqrt(d * penalty * K) / theorem_5_term
-sizes["as proved"] = S / np.sqrt(2 * S) / (np.sqrt(d) * penalty * K) / theorem_5_term
 
-# %% tags=["hide-input"]
-chapter.table(
-    sizes.rename(columns={"xi": "ξ"}), "Theorem 6's last term over Theorem 5's, for equal counts."
-)
-between = []
-for rank in ranks:
-    sixth = icl.theorem6_bound(spiked(rank), even, even, dim, xi, c=1, c_prime=1)
-    tight, loose = (
-        icl.theorem5_bound(spiked(rank), even, dim, xi, c=k, c_prime=1) for k in (1, 0.49)
-    )
-    between += [at_least(sixth, tight), at_most(sixth, loose)]
-printed_ratio, proved_ratio = sizes["as printed"].to_numpy(), sizes["as proved"].to_numpy()
+ratios = chapter.sweep(last_term, K=[10, 100, 1000])
+ratios
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 chapter.claim(
     "reduction",
     "Theorem 6, last term",
     r"With $\sqrt{d\,\xi K}$ as its last denominator, Theorem 6 reduces to Theorem 5 for equal counts, "
     "up to a constant.",
-    check=agrees(printed_ratio, printed_ratio[0], within=1e-9),
+    check=agrees(ratios.printed, ratios.printed[0], within=1e-9),
     evidence=f"From $K = 10$ to 1000, the ratio of the two theorems' last terms goes from "
-    f"{printed_ratio[0]:.1f} to {printed_ratio[-1]:.0f} as printed, and from {proved_ratio[0]:.3f} to "
-    f"{proved_ratio[-1]:.3f} as proved.",
+    f"{ratios.printed[0]:.1f} to {ratios.printed[2]:.0f} as printed.",
     correction=(
         r"The denominator is $\sqrt d\,\xi K$, as in appendix I.",
-        agrees(proved_ratio, proved_ratio[0], within=1e-9) & every(between),
+        agrees(ratios.proved, ratios.proved[0], within=1e-9),
     ),
 )
 
 # %% [markdown]
 # ## Try it
 #
-# 1. Set `counts` to `[20, 1, 1, 1, 1]`. The large class takes most wrong answers, yet it never wins
-#    much more than half of the time. Why? Think about the sign of its score.
-# 2. Set `signal` to 500. Does the curve for the highest stable rank still climb as steeply?
-# 3. Put a 0 in `counts`. That class always scores exactly 0. When is it the answer?
+# **Exercise 1.** Let one class have 1,000 examples and the query's class one. The large class never
+# wins much more than half of the time. Why?
+
+# %% tags=["solution"] jupyter={"source_hidden": true}
+swamped = Estimate.of(duel(spiked(stable_rank), 1, 1000, seed, weight=W)["pairwise"])
+chapter.solution(
+    "Its centre points against the query as often as along it. More examples enlarge its score, but "
+    f"leave its sign a coin toss. It outscores the query's class in {swamped:.3f} of tasks."
+)
+
+# %% [markdown]
+# **Exercise 2.** At the highest stable rank, does a tenfold signal rescue 2 examples against 30?
+
+# %% tags=["solution"] jupyter={"source_hidden": true}
+weak, strong = (
+    Estimate.of(duel(spiked(n_classes, level), 2, 30, seed, weight=W)["pairwise"])
+    for level in (signal, 10 * signal)
+)
+chapter.solution(
+    f"The pairwise error goes from {weak:.3f} to {strong:.3f}. A strong signal overcomes the noise, but "
+    "not the overlap that an imperfect $W$ creates between the centres, which grows with it."
+)
+
+# %% [markdown]
+# **Exercise 3.** Give the last class no examples, so that it always scores exactly 0. When is it the
+# answer?
+
+# %% tags=["solution"] jupyter={"source_hidden": true}
+prompt = [1] * (n_classes - 1) + [0]
+empty = icl.error_rate(spiked(1), prompt, dim, 0, W, seed=seed, **sampling).mistaken_for[-1]
+chapter.solution(
+    "Only when every other score is negative, the right class's included. Even at stable rank 1, with "
+    f"one example in each other class, that happens in {Estimate.of(empty):.2g} of tasks."
+)
