@@ -12,7 +12,8 @@
 # The proofs use one fact about the trained matrix $W$: its trace is large for its size, so that
 # $x^\top W x'$ behaves like the plain overlap $x^\top x'$. **Does training really find such a matrix,
 # even inside a softmax transformer? And does it explain the bias towards large classes?** This chapter
-# opens up the models of the [last one](softmax_transformers.ipynb). It covers appendix J.1.2.
+# covers appendix J.1.2. It opens up the models of the [last one](softmax_transformers.ipynb), which
+# says how they were trained. As there, the seed is the unit of every verdict.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -26,25 +27,32 @@ settings: dict = None  # any other settings of the experiment, such as {"steps":
 shown_seed: int = 0  # the training run whose matrices are drawn
 pull_back: str = "embedding"  # embedding or residual, for the trace ratios
 
-# %% tags=["hide-input"]
+# %%
 import numpy as np
 import pandas as pd
-from isotropy_icl.experiments.transformer_report import LINEAR, Runs, model_name, no_runs, plural
 from matplotlib.colors import CenteredNorm
 
-from isotropy_icl.chapter import Chapter, listed, plots
+from isotropy_icl.chapter import Chapter, listed, plots, plural
 from isotropy_icl.errors import unknown_name
-from isotropy_icl.experiments.training.protocol import frame_of
-from isotropy_icl.stats import Estimate, agrees, at_least, every, falls
+from isotropy_icl.experiments.transformer.runs import (
+    LINEAR,
+    RUN,
+    SEED,
+    Runs,
+    depth_name,
+    over_seeds,
+    trend,
+)
+from isotropy_icl.stats import Estimate, agrees, at_least, at_most, every, falls
 
 chapter = Chapter(globals())
 if pull_back not in ("embedding", "residual"):
     raise unknown_name("pull_back", pull_back, ["embedding", "residual"])
-runs = Runs.load(profile, device, results, settings, n_classes=n_classes, depth=depth, seeds=seeds)
+experiments = ["transformer", "linear"]
+chosen = {"n_classes": n_classes, "depth": depth, "seeds": seeds}
+runs = Runs.load(profile, device, results, settings, experiments, **chosen)
 setup = runs.transformer.settings
-dim = setup.dim
-n_random = int(np.clip(4e6 / dim**2, 10, 10_000))
-chapter.provenance(runs.account(profile))
+chapter.provenance(runs.provenance())
 
 # %% [markdown]
 # ## A number for "looks diagonal"
@@ -61,20 +69,16 @@ def trace_ratio(W):
     return np.trace(W, axis1=-2, axis2=-1) / np.linalg.norm(W, axis=(-2, -1))
 
 
+dim = setup.dim
 threshold = np.sqrt(dim) / 2
-random_matrices = np.random.default_rng(seed).normal(size=(n_random, dim, dim))
-noise = trace_ratio(random_matrices)
+n_random = int(np.clip(4e6 / dim**2, 10, 10_000))
+noise = abs(trace_ratio(chapter.random.normal(size=(n_random, dim, dim)))).max()
 
-# %% tags=["hide-input"]
-from scipy import stats
-
-# For Gaussian entries, the squared ratio over d is one squared coordinate of a uniform unit vector.
-chance = float(np.sqrt(dim * stats.beta.isf(1e-3, 0.5, (dim**2 - 1) / 2)))
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 chapter.say(
     f"""
-    For $d = {dim}$ that line is at {threshold:.2f}. By comparison, 99.9% of Gaussian matrices lie within
-    ±{chance:.2f}, which is the grey band in the figures below. Of the {len(noise):,} drawn here,
-    {(abs(noise) > chance).sum()} fall outside it, and the furthest reaches {abs(noise).max():.2f}.
+    For $d = {dim}$ that line is at {threshold:.2f}. By comparison, all of {n_random:,} Gaussian matrices
+    lie within ±{noise:.2f}, which is the grey band in the figures below.
     """
 )
 
@@ -88,65 +92,69 @@ chapter.say(
 # the expected loss cannot tell $W$ from $R W R^\top$. It is also convex in $W$, so averaging over all
 # rotations $R$ can only lower it. That average is a multiple of the identity.
 
+# %%
+matrices = runs.matrices()  # (K, depth, seed): [layer, head, dim, dim]
+history = runs.trace_ratios()  # of every head during training
+linear = history[history.depth == LINEAR]
+learned = linear.groupby(RUN).trace_ratio.agg(before="first", after="last")
+diagonals = [matrices[run][0, 0].diagonal() for run in learned.index]
+learned = learned.assign(least_diagonal=[d.min() for d in diagonals]).reset_index()
+learned.head()
 
-# %% tags=["hide-input"]
-def shown(K, layers):
-    return next((r for r in runs.records(K, layers) if r.unit.seed == shown_seed), None)
-
-
-K = runs.class_counts[-1]
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+K = max(runs.class_counts)
 figure, (left, right) = plots.panels(2, height=3.0)
-frames = []
-if record := shown(K, LINEAR):
-    W = np.array(record.data["weight"])
-    image = left.imshow(W, cmap=plots.DIVERGING, norm=CenteredNorm())
-    left.set(title=f"W for K = {K}, seed {shown_seed}", xticks=[], yticks=[])
-    left.set(xlabel="query coordinate", ylabel="key coordinate")
-    left.spines[:].set_visible(False)
-    figure.colorbar(image, cax=left.inset_axes([1.03, 0, 0.05, 1]))
-    entries = [("W", i + 1, j + 1, value) for (i, j), value in np.ndenumerate(W)]
-    frames.append(pd.DataFrame(entries, columns=["panel", "row", "column", "entry"]))
-else:
-    no_runs(left, f"W for K = {K}, seed {shown_seed}")
+W = matrices.get((K, LINEAR, shown_seed), np.full((1, 1, dim, dim), np.nan))[0, 0]
+image = left.imshow(W, cmap=plots.DIVERGING, norm=CenteredNorm())
+figure.colorbar(image, cax=left.inset_axes([1.03, 0, 0.05, 1]))
+left.set(title=f"W for K = {K}, seed {shown_seed}", xticks=[], yticks=[])
+left.set(xlabel="query coordinate", ylabel="key coordinate")
 right.set(title=runs.title(K, LINEAR), xlabel="step", ylabel="trace ratio")
-right.axhspan(-chance, chance, color=plots.GREY, alpha=0.12, linewidth=0, label="random matrices")
+right.axhspan(-noise, noise, color=plots.GREY, alpha=0.12, linewidth=0, label="random matrices")
 right.axhline(dim**0.5, color=plots.GREY, linestyle=":", linewidth=1, label="identity")
-for record in runs.records(K, LINEAR):
-    curve = frame_of(record, "curve")[["seed", "step", "trace_ratio"]]
-    ratios = [record.data["initial_trace_ratio"], *curve.trace_ratio]
-    right.plot([0, *curve.step], ratios, color=plots.COLORS[0], linewidth=0.9)
-    frames.append(curve.assign(panel="trace ratio"))
+for _, run in linear[linear.n_classes == K].groupby("seed"):
+    right.plot(run.step, run.trace_ratio, color=plots.COLORS[0], linewidth=0.9)
 right.legend(loc="center right")
 chapter.figure(
     figure,
     "linear",
-    caption="Our version of the paper's Figure 2: the trained $W$ of one run, and the trace ratio of "
-    "every run with the same $K$ during training. The band holds 99.9% of random matrices.",
+    caption="Our version of the paper's Figure 2: the trained $W$ of one run, blank if it is not on "
+    "record, and the trace ratio of every run with the same $K$ during training.",
     alt="A heat map of the trained matrix, and its trace ratio against the training step.",
-    data=runs.joined(frames),
+    data={"W": plots.cells(W, "entry"), "training": linear[linear.n_classes == K]},
 )
 
-weights = np.reshape([record.data["weight"] for record in runs.linear.records], (-1, dim, dim))
-diagonals = weights.diagonal(axis1=1, axis2=2)
-chapter.claim(
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+def seed_mean(table, column):
+    return Estimate.read(over_seeds(table, column), column)
+
+
+def claim(name, reference, statement, table, evidence, **checks):
+    """`evidence` is called only if `table` has runs to judge."""
+    if table.empty:
+        checks, evidence = {"check": None}, lambda: "No run that could test it is on record."
+    chapter.claim(name, reference, statement, evidence=evidence(), **checks)
+
+
+claim(
     "linear-diagonal",
     "Figure 2",
     "Trained linear attention has a $W$ that is concentrated on a positive diagonal.",
-    check=at_least(trace_ratio(weights), threshold) & at_least(diagonals, 0)
-    if len(weights)
-    else None,
-    evidence=f"In {plural(len(weights), 'run')} the smallest trace ratio is {trace_ratio(weights).min():.3f}, "
-    f"of a possible {dim**0.5:.3f}, and {(diagonals > 0).sum():,} of the {diagonals.size:,} diagonal "
-    "entries are positive."
-    if len(weights)
-    else "No run of linear attention is on record.",
+    learned,
+    lambda: (
+        f"In {plural(len(learned), 'run')}, the smallest trace ratio is {learned.after.min():.3f} of "
+        f"a possible {dim**0.5:.3f}, and the smallest diagonal entry is {learned.least_diagonal.min():.3f}."
+    ),
+    check=at_least(seed_mean(learned, "after"), threshold) & at_least(learned.least_diagonal, 0),
+    control=("the matrices before training", at_least(seed_mean(learned, "before"), threshold)),
 )
 
 # %% [markdown]
 # ## The transformer's heads
 #
-# > **Figure 3.** In each layer of a trained transformer, at least one head has a $W^{KQ}$ that is
-# > concentrated on its diagonal, with mainly positive entries.
+# > **Figure 3.** A similar pattern emerges in transformers: in each layer, at least one head has a
+# > $W^{KQ}$ that is concentrated on its diagonal, with mainly positive entries.
 #
 # A head compares embedded tokens, not inputs, and the paper does not say how it gets back to input
 # space. If $A$ is the part of the embedding that reads the input, we take
@@ -155,184 +163,109 @@ chapter.claim(
 #
 # In the first layer, $x^\top W x'$ is then exactly what the two inputs add to the head's score. In later
 # layers it is only the part that reaches the head along the residual stream, and it misses whatever the
-# layers below have written. So we also measure where the query's attention lands, which needs no
-# such choice.
+# layers below have written.
 
-
-# %% tags=["hide-input"]
-def draw_heads(panel, record):
-    """The paper's arrangement: a row for each layer, and a column for each head."""
-    matrices = np.array(record.data["key_query"])
-    n_layers, n_heads = matrices.shape[:2]
-    entries = []
-    for layer, head in np.ndindex(n_layers, n_heads):
-        W, place = matrices[layer, head], (head - 0.45, head + 0.45, layer + 0.45, layer - 0.45)
-        panel.imshow(W, cmap=plots.DIVERGING, norm=CenteredNorm(), extent=place)
-        ratio = f"{trace_ratio(W):+.1f}".replace("-", "−")
-        box = {"facecolor": "white", "edgecolor": "none", "pad": 1.5}
-        panel.text(head + 0.45, layer - 0.45, ratio, ha="right", va="top", bbox=box)
-        where = (record.unit.n_classes, layer + 1, head + 1)
-        entries += [(*where, i + 1, j + 1, value) for (i, j), value in np.ndenumerate(W)]
-    panel.set_xticks(range(n_heads), [f"head {head + 1}" for head in range(n_heads)])
-    names = [f"layer {layer + 1}" for layer in range(n_layers)]
-    panel.set_yticks(range(n_layers), names, rotation=90, va="center")
-    panel.set(xlim=(-0.5, n_heads - 0.5), ylim=(n_layers - 0.5, -0.5))
-    panel.tick_params(length=0)
-    panel.spines[:].set_visible(False)
-    panel.grid(False)
-    return pd.DataFrame(entries, columns=["n_classes", "layer", "head", "row", "column", "entry"])
-
-
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 for layers in runs.depths:
-    if not any(shown(K, layers) for K in runs.class_counts):
-        chapter.say(f"Seed {shown_seed} is not on record with {plural(layers, 'layer')}.")
-        continue
     figure, _ = plots.panels(len(runs.class_counts), height=0.55 + layers * 2.9 / setup.heads)
-    frames = []
+    maps = {}
     for K, panel in zip(runs.class_counts, figure.axes, strict=True):
-        panel.set_title(f"K = {K}, {plural(layers, 'layer')}")
-        if record := shown(K, layers):
-            frames.append(draw_heads(panel, record))
-        else:
-            no_runs(panel)
+        for layer, row in enumerate(matrices.get((K, layers, shown_seed), []), 1):
+            for head, W in enumerate(row, 1):
+                place = (head - 0.45, head + 0.45, layer + 0.45, layer - 0.45)
+                panel.imshow(W, cmap=plots.DIVERGING, norm=CenteredNorm(), extent=place)
+                box = {"facecolor": "white", "edgecolor": "none", "pad": 1.5}
+                panel.text(*place[1::2], f"{trace_ratio(W):+.1f}", ha="right", va="top", bbox=box)
+                maps[f"K = {K}, layer {layer}, head {head}"] = plots.cells(W, "entry")
+        panel.set(title=f"K = {K}, {depth_name(layers)}", xlabel="head", ylabel="layer")
+        panel.set(xticks=range(1, setup.heads + 1), yticks=range(1, layers + 1))
+        panel.set(xlim=(0.5, setup.heads + 0.5), ylim=(layers + 0.5, 0.5), frame_on=False)
+        panel.grid(False)
     chapter.figure(
         figure,
         f"heads-depth-{layers}",
-        caption=f"Our version of the paper's Figure 3, with {plural(layers, 'layer')}: $W$ of every "
-        f"head of seed {shown_seed}, with its trace ratio in the corner. Red is positive and blue "
-        "negative, each map on its own scale. Its rows are the key's coordinates, its columns the query's.",
+        caption=f"Our version of the paper's Figure 3: $W$ of every head of seed {shown_seed}, where it "
+        "is on record, with its trace ratio in the corner. Red is positive and blue negative, each map "
+        "on its own scale. Its rows are the key's coordinates, and its columns the query's.",
         alt="Heat maps of the key-query matrix of every layer and head.",
-        data=runs.joined(frames),
+        data=maps or pd.DataFrame(columns=["entry"]),
     )
 
 # %% [markdown]
-# One run can mislead, so here is the trace ratio of every head of every run.
+# One run can mislead. How often does a run look like the paper's, with a positive head in every layer?
 
-# %% tags=["hide-input"]
+
+# %%
+def like_figure_3(heads, bar=threshold):
+    """For each run, whether every layer has a head above the bar."""
+    highest = heads.groupby([*RUN, "layer"]).trace_ratio.max()
+    return (highest > bar).groupby(RUN).all().rename("matches").reset_index()
+
+
+def share_of(table, column):
+    """The runs of one seed share their tasks, so they are not independent."""
+    by_seed = table.groupby(SEED)[column]
+    return Estimate.share(by_seed.sum(), by_seed.size())
+
+
+all_heads = runs.table("heads")
+heads = all_heads[all_heads.pull_back == pull_back]
+outcomes = like_figure_3(heads)
+untrained = like_figure_3(history[(history.depth != LINEAR) & (history.step == 0)])
+outcomes.groupby(["n_classes", "depth"]).matches.agg(runs="size", like_figure_3="sum")
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 models = [(K, layers) for layers in runs.depths for K in runs.class_counts]
-heads = runs.joined(
-    [runs.frame("heads", *model) for model in models],
-    [
-        "n_classes",
-        "depth",
-        "seed",
-        "pull_back",
-        "layer",
-        "head",
-        "trace",
-        "trace_ratio",
-        "own_class",
-    ],
-)
-first_layer = heads[(heads.pull_back == "embedding") & (heads.layer == 1)]
-heads = heads[heads.pull_back == pull_back]
-
-figure, axes = plots.panels(len(models), height=2.1)
-for (K, layers), panel in zip(models, np.atleast_1d(axes), strict=True):
+figure, _ = plots.panels(len(models), height=2.1)
+for (K, layers), panel in zip(models, figure.axes, strict=True):
     own = heads[(heads.n_classes == K) & (heads.depth == layers)]
-    panel.set(title=runs.title(K, layers), xlabel="layer", ylabel="trace ratio")
-    if own.empty:
-        no_runs(panel)
-        continue
-    panel.axhspan(-chance, chance, color=plots.GREY, alpha=0.12, linewidth=0)
-    levels = np.array([-2, -1, 1, 2]) * threshold
-    panel.hlines(levels, 0.5, layers + 0.5, plots.GREY, [":", "--", "--", ":"], linewidth=0.8)
-    panel.grid(False)
+    panel.axhspan(-noise, noise, color=plots.GREY, alpha=0.12, linewidth=0)
+    for level, dashes in zip((-2, -1, 1, 2), (":", "--", "--", ":"), strict=True):
+        panel.axhline(level * threshold, color=plots.GREY, linestyle=dashes, linewidth=0.8)
     place = own.seed.rank(method="dense")
-    x = own.layer + 0.7 * ((place - 0.5) / place.max() - 0.5)
-    spans = own.groupby(x).trace_ratio.agg(["min", "max"])
-    panel.vlines(spans.index, spans["min"], spans["max"], plots.COLORS[0], linewidth=0.6, alpha=0.6)
-    panel.scatter(x, own.trace_ratio, s=16, color=plots.COLORS[0], linewidth=0, zorder=3)
-    panel.set(
-        xticks=range(1, layers + 1),
-        xlim=(0.5, layers + 0.5),
-        ylim=np.array([-1.15, 1.15]) * dim**0.5,
-    )
+    for x, pair in own.groupby(own.layer + 0.7 * ((place - 0.5) / place.max() - 0.5)):
+        panel.plot([x] * len(pair), pair.trace_ratio, "o-", color=plots.COLORS[0], linewidth=0.5)
+    panel.set(title=runs.title(K, layers), xlabel="layer", ylabel="trace ratio")
+    panel.set(xticks=range(1, layers + 1), xlim=(0.5, layers + 0.5))
+    panel.grid(False)
 chapter.figure(
     figure,
     "trace-ratios",
     caption="A dot for each head. Seeds run from left to right within a layer, and a line joins the heads "
-    "of one seed. The band holds 99.9% of random matrices, and the dotted lines are "
-    "$\\pm$ the identity. Figure 3's claim is that every seed has a dot above the upper dashed line in every layer.",
+    "of one seed. Positive heads lie above the upper dashed line. The dotted lines are $\\pm$ the identity.",
     alt="The trace ratio of each head, by layer and seed, against a band for random matrices.",
     data=heads,
 )
 
-run_keys = ["n_classes", "depth", "seed"]
-extremes = (
-    heads.assign(size=heads.trace_ratio.abs(), matches=heads.own_class > 1 / heads.n_classes)
-    .groupby([*run_keys, "layer"])
-    .agg(highest=("trace_ratio", "max"), furthest=("size", "max"), matches=("matches", "any"))
-    .reset_index()
-)
-for name, subject, part, needed in [
-    ("first", "the first layer of a trained transformer", extremes[extremes.layer == 1], models),
-    ("later", "each later layer", extremes[extremes.layer > 1], [m for m in models if m[1] > 1]),
-]:
-    counts = [
-        f"{(rows.highest > threshold).sum()} of {len(rows)} for {model_name(*model)}"
-        for model, rows in part.groupby(["n_classes", "depth"])
-    ]
-    absent = [model_name(*model) for model in needed if not runs.records(*model)]
-    gap = f" No run is on record for {listed(absent)}." if absent else ""
-    chapter.claim(
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+keys = [*RUN, "layer"]
+extremes = heads.assign(size=heads.trace_ratio.abs()).groupby(keys)[["trace_ratio", "size"]].max()
+is_first = extremes.index.get_level_values("layer") == 1
+for name, part in {"first": extremes[is_first], "later": extremes[~is_first]}.items():
+    claim(
         f"diagonal-head-{name}",
         f"Figure 3, {name} layers",
-        f"In {subject}, at least one head is concentrated on a positive diagonal.",
-        check=at_least(part.highest.to_numpy(float), threshold) if len(part) else None,
-        evidence=f"Of {plural(len(part), 'such layer')} on record, {(part.highest > threshold).sum()} have a "
-        f"head with a trace ratio above {threshold:.2f} ({listed(counts)}). Counting either sign, "
-        f"{(part.furthest > threshold).sum()} do. With the band of random matrices as the "
-        f"bar, {(part.highest > chance).sum()} have a head above it. Going by attention alone, "
-        f"{part.matches.sum()} have a head that favours the query's own class.{gap}"
-        if len(part)
-        else gap.strip() or "These settings have no such layer.",
-        correction=(
-            "There is a diagonal head, but its diagonal may be negative.",
-            at_least(part.furthest.to_numpy(float), threshold),
-        ),
+        f"In the {name} layers, at least one head is concentrated on a positive diagonal.",
+        part,
+        lambda part=part: f"{(part.trace_ratio > threshold).sum()} of {len(part)} layers have one.",
+        check=at_least(part.trace_ratio, threshold),
+        correction=("Its diagonal may be negative.", at_least(part["size"], threshold)),
     )
 
 # %% [markdown]
+# ### What sets a head's sign?
+#
 # How could a negative diagonal work? Such a head attends to the examples *least* like the query, and
-# collects their labels. The query's class is then the one that is missing. In linear attention the sign
-# is forced, because $W^V$ is fixed to copy labels. A transformer learns $W^V$ too, and can flip both.
+# collects their labels. The query's class is then the one that is missing. Where the query's attention
+# lands can be measured with no choice of pull-back, on new training tasks:
 
-# %% tags=["hide-input"]
-diagonal = extremes.assign(found=extremes.furthest > threshold)
-if not diagonal.found.all():
-    by_run = diagonal.groupby(run_keys).found.any()
-    chapter.say(
-        f"""
-        A layer can also have no diagonal head of either sign, which is true of
-        {(~diagonal.found).sum()} of the {plural(len(diagonal), "layer")} on record. Nothing makes
-        *every* layer compare inputs: the residual stream carries them past one that does not. Taking
-        each run as a whole, some layer has a diagonal head in {by_run.sum()} of
-        {plural(len(by_run), "run")}.
-        """
-    )
-
-# %% [markdown]
-# ### Where the query looks
-
-# %% tags=["hide-input"]
-kinds = np.select(
-    [heads.trace_ratio > threshold, heads.trace_ratio < -threshold],
-    ["positive", "negative"],
-    "neither",
-)
-places = np.where(heads.layer == 1, "first", "later")
-looks = heads.assign(kind=kinds, place=places).groupby(["n_classes", "place", "kind"]).own_class
-looks = looks.agg(["size", "mean", "min", "max"]).reset_index()
-looks.insert(3, "even", 1 / looks.n_classes)
-looks.columns = ["K", "layer", "head", "even share", "heads", "mean share", "least", "most"]
-chapter.table(
-    looks[["K", "layer", "head", "heads", "mean share", "least", "most", "even share"]],
-    "The share of the query's attention to the examples that lands on its own class, measured on "
-    f"{min(setup.test_tasks, 500)} new training tasks a run. A head that matches inputs gets more than "
-    "the even share, and one that avoids them gets less.",
-    number_format=".3f",
-)
+# %%
+sign = np.sign(heads.trace_ratio) * (heads.trace_ratio.abs() > threshold)
+kind = sign.map({1: "positive", 0: "neither", -1: "negative"}).rename("head")
+place = (heads.layer == 1).map({True: "first", False: "later"})
+looks = heads.groupby(["n_classes", place, kind]).own_class
+looks = looks.agg(heads="size", least="min", mean="mean", most="max").reset_index()
+chapter.table(looks, "The share of attention on the query's own class. Even is $1/K$.")
 
 # %% [markdown]
 # ## Imbalance under a softmax
@@ -343,268 +276,307 @@ chapter.table(
 # $$S_k \exp(\mu_k^\top W \mu_{k^*}) = \exp(\mu_k^\top W \mu_{k^*} + \log S_k).$$
 #
 # In linear attention a count *multiplies* the score. Here it *adds its logarithm*. On average the
-# query's own class leads by $\operatorname{Tr}(W)\, F / (dK)$, and the paper measures the counts against
-# that lead with an *imbalance factor*:
-#
-# > **Section J.1.2.** Let $\phi = \log(S_{k^*}/S_k) \cdot dK / (\operatorname{Tr}(W)\, F)$. If
-# > $\phi > -1$, the chance that class $k$ outscores $k^*$ is at most the geometry term of
-# > [Theorem 5](theorem_5.ipynb), with $(1 + \phi) \operatorname{sr}(\Lambda)$ for the stable rank.
-#
-# So $\phi = 0$ is a fair contest, and at $\phi = -1$ the rival's extra examples cancel the whole lead.
-# (The paper prints $dk$ for $dK$.) We test this in each run's first-layer head of largest trace ratio,
-# provided that it is positive, as the argument assumes. A rival's *gap* is its score minus that of the
-# query's class, which the formula puts at $\log(S_k/S_{k^*})$ minus the lead.
-
-# %% tags=["hide-input"]
-best = first_layer.sort_values("trace_ratio").drop_duplicates(run_keys, keep="last")
-scores = [
-    f"{score}_{what}" for score in ("model", "head", "predicted") for what in ("gap", "error")
-]
-pairs = runs.joined(
-    [runs.frame("pairs", *model) for model in models],
-    [*run_keys, "energy", "stable_rank", "query_count", "rival_count", "n_pairs", *scores],
-).merge(best[[*run_keys, "trace", "trace_ratio"]], on=run_keys)
-pairs["positive"] = pairs.trace_ratio > threshold
+# query's own class leads by $\operatorname{Tr}(W)\, F / (dK)$. So a rival's *gap*, its score minus that
+# of the query's class, should average $\log(S_k/S_{k^*})$ minus that lead. Does it? We take each run's
+# first-layer head of largest trace ratio. The argument assumes that it is positive.
 
 # %%
+first = all_heads[(all_heads.pull_back == "embedding") & (all_heads.layer == 1)]
+best = first.sort_values("trace_ratio").drop_duplicates(RUN, keep="last")
+pairs = runs.table("pairs").merge(best[[*RUN, "trace", "trace_ratio"]], on=RUN)
+pairs["positive"] = pairs.trace_ratio > threshold
 pairs["log_ratio"] = np.log(pairs.rival_count / pairs.query_count)
 pairs["lead"] = pairs.trace * pairs.energy / (dim * pairs.n_classes)
-pairs["phi"] = -pairs.log_ratio / pairs.lead
 
 
-# %% tags=["hide-input"]
-def averaged(frame, by, columns):
-    """Means over pairs of classes: a row of `frame` stands for n_pairs of them."""
-    sums = frame[columns].mul(frame.n_pairs, axis=0).assign(n_pairs=frame.n_pairs)
-    sums = sums.groupby([frame[name] for name in by]).sum()
-    return sums[columns].div(sums.n_pairs, axis=0).assign(n_pairs=sums.n_pairs).reset_index()
+def averaged(table, by, columns):
+    """Means over contests with a rival: a row of `table` stands for n_pairs of them."""
+    weighted = table[columns].mul(table.n_pairs, axis=0).join(table[[*by, "n_pairs"]])
+    sums = weighted.groupby(by).sum()
+    return sums[columns].div(sums.n_pairs, axis=0).join(sums.n_pairs).reset_index()
 
 
-gaps = averaged(pairs, [*run_keys, "positive", "log_ratio"], ["head_gap", "model_gap", "lead"])
-gaps["positive"] = gaps.positive.astype(bool)
+measures = ["head_gap", "model_gap", "lead"]
+gaps = averaged(pairs, [*RUN, "positive", "log_ratio"], measures)
+gaps["head_gap_plus_lead"] = gaps.head_gap + gaps.lead
+slopes = pd.DataFrame(
+    [
+        (*key, *np.polyfit(run.log_ratio, run[["head_gap", "model_gap"]], 1)[0])
+        for key, run in gaps.groupby([*RUN, "positive"])
+        if len(run) > 1
+    ],
+    columns=[*RUN, "positive", "head_slope", "model_slope"],
+).astype({"positive": bool})
+slopes.head()
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 figure, (left, right) = plots.panels(2, height=3.1)
-for _, run in gaps.groupby(run_keys):
-    color = plots.COLORS[0 if run.positive.all() else 1]
-    if run.positive.all():
-        left.plot(
-            run.log_ratio, run.head_gap + run.lead, "o", markersize=3.5, color=color, alpha=0.6
-        )
-    right.plot(run.log_ratio, run.model_gap, "o", markersize=3.5, color=color, alpha=0.6)
-n_positive = int((best.trace_ratio > threshold).sum())
-left.axline((0, 0), slope=1, color=plots.GREY, linestyle="--", linewidth=1, label="the formula")
-left.set(title=f"the head's attention ({plural(n_positive, 'run')})", ylabel="mean gap + lead")
-right.set(title=f"the model's output ({plural(len(best), 'run')})", ylabel="mean gap in logits")
-for label, color in [
-    ("has a positive first-layer head", plots.COLORS[0]),
-    ("has none", plots.COLORS[1]),
-]:
-    right.plot([], [], "o", color=color, label=label)
-for panel, n_runs in [(left, n_positive), (right, len(best))]:
+dots = {"marker": "o", "linestyle": "", "markersize": 3.5, "alpha": 0.6}
+left.plot("log_ratio", "head_gap_plus_lead", data=gaps[gaps.positive], label="", **dots)
+left.axline((0, 0), slope=1, color=plots.GREY, ls="--", lw=1, label="the formula", gid="guide")
+for label, rows in {"positive head": gaps.positive, "none": ~gaps.positive}.items():
+    right.plot("log_ratio", "model_gap", data=gaps[rows], label=label, **dots)
+left.set(title="a positive head's attention", ylabel="mean gap + lead")
+right.set(title="the model's output", ylabel="mean gap in logits")
+for panel in (left, right):
     panel.set(xlabel="log(rival's count ÷ query's count)")
-    panel.legend(loc="upper left", handletextpad=0.3, frameon=True) if n_runs else no_runs(
-        panel, text="No such run"
-    )
-low, high = right.get_ylim()
-right.set_ylim(low, high + 0.2 * (high - low))  # room for the legend
+    panel.legend(handletextpad=0.3, frameon=True)
 chapter.figure(
     figure,
     "log-count",
-    caption="A dot is one run and one ratio of counts, averaged over the test grid. **The head's "
-    "attention** should follow the dashed line, which has no fitted parameter. **The model's output** "
-    "comes after the other heads and layers: a rising cloud favours large classes, and a falling one "
-    "favours small classes.",
+    caption="A dot is one run and one ratio of counts, averaged over the test grid. The dashed line has "
+    "no fitted parameter. The model's output comes after the other heads and layers: a rising cloud "
+    "favours large classes, and a falling one small classes.",
     alt="The gap between a rival and the query's class against the logarithm of their ratio of counts.",
     data=gaps,
 )
 
 
-def slopes(rows, column):
-    """One for each run that has at least two ratios of counts."""
-    by_run = rows.groupby(run_keys)
-    return [Estimate.slope(r.log_ratio, r[column]) for _, r in by_run if len(r) > 1]
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+def spread(values):
+    found = f"from {values.min():.2f} to {values.max():.2f} in {plural(len(values), 'run')}"
+    return found if len(values) else "not measured in any run"
 
 
-def spread(fits):
-    ordered = sorted(fits, key=lambda fit: fit.value)
-    if len(fits) == 1:
-        return f"{ordered[0]:.2f} in the one run"
-    return f"from {ordered[0]:.2f} to {ordered[-1]:.2f} in {len(fits)} runs"
-
-
-def all_positive(fits):
-    return every([at_least(fit, 0) for fit in fits])
-
-
-head_slopes = slopes(gaps[gaps.positive], "head_gap")
-nothing = "No run on record has a positive first-layer head and a test with unequal counts."
-chapter.claim(
+own = slopes[slopes.positive]
+claim(
     "log-count",
     "Section J.1.2, attention",
     r"In a positive diagonal head, a class's count adds about $\log S_k$ to the logarithm of its attention.",
-    check=every([agrees(fit, 1, within=0.25) for fit in head_slopes]) if head_slopes else None,
-    evidence=rf"The slope of the gap against $\log(S_k/S_{{k^*}})$ is {spread(head_slopes)}. The formula, "
-    "which ignores the noise, gives 1, and we allow 0.25 either way. Brackets are 95% intervals, "
-    "from the scatter of a run's dots about its line."
-    if head_slopes
-    else nothing,
+    own,
+    lambda: (
+        rf"The slope of the gap against $\log(S_k/S_{{k^*}})$ is {spread(own.head_slope)}. The "
+        "formula, which ignores the noise, gives 1, and we allow 0.25 either way."
+    ),
+    check=agrees(seed_mean(own, "head_slope"), 1, within=0.25),
+    control=(r"$\sqrt{S_k}$ for $S_k$", agrees(seed_mean(own, "head_slope"), 0.5, within=0.25)),
 )
 
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 # The paper's argument is about a single layer, so deeper models get verdicts of their own.
 families = {
-    "one-layer": [layers for layers in runs.depths if layers == 1],
-    "deeper": [layers for layers in runs.depths if layers > 1],
+    "one-layer": [n for n in runs.depths if n == 1],
+    "deeper": [n for n in runs.depths if n > 1],
 }
 families = {family: depths for family, depths in families.items() if depths}
 for family, depths in families.items():
     own = gaps[gaps.depth.isin(depths)]
-    with_head, without = (slopes(own[own.positive == has], "model_gap") for has in (True, False))
-    groups = {
-        "with a positive first-layer head": with_head,
-        "with no positive first-layer head": without,
-    }
-    found = [f"{spread(values)} {name}" for name, values in groups.items() if len(values)]
-    chapter.claim(
+    fits = [
+        (run.positive.all(), at_least(Estimate.slope(run.log_ratio, run.model_gap), 0))
+        for _, run in own.groupby(RUN)
+    ]
+    claim(
         f"majority-bias-{family}",
         f"Section J.1.2, {family} models' logits",
-        f"The picture carries over to the output of a {family} transformer: more examples of a "
-        "class raise its logit.",
-        check=all_positive(with_head + without) if found else None,
-        evidence=rf"The slope of the output's gap against $\log(S_k/S_{{k^*}})$ is {listed(found)}."
-        if found
-        else "No such run on record was tested with unequal counts.",
-        correction=(
-            "It does so in runs that have a positive first-layer head, as the paper's argument "
-            "assumes. Others can favour small classes.",
-            all_positive(with_head),
+        f"In a {family} transformer, more examples of a class raise its logit.",
+        own,
+        lambda depths=depths: (
+            f"The slope is {spread(slopes[slopes.depth.isin(depths)].model_slope)}."
         ),
+        check=every(check for _, check in fits),
+        correction=("It needs a positive head.", every(check for has, check in fits if has)),
     )
 
 # %% [markdown]
-# A mean gap is not yet a mistake. The rival wins when the gap is positive, and how often that happens
-# should depend on $\phi$ and on the stable rank.
+# ### How often the rival wins
+#
+# A mean gap is not yet a mistake. The paper measures the counts against the lead:
+#
+# > **Section J.1.2.** Let $\phi = \log(S_{k^*}/S_k) \cdot dK / (\operatorname{Tr}(W)\, F)$, and
+# > $t = (1 + \phi) \operatorname{sr}(\Lambda)$. If $\phi > -1$ and the noise is negligible, the chance
+# > that class $k$ outscores $k^*$ is at most
+# >
+# > $$C \exp\Big(-c \min\Big(\frac{\rho^2 t}{K},\ \rho,\ t\Big) \frac{t}{K}\Big).$$
+#
+# Here $\rho$ is the trace ratio, which the paper bounds by $\sqrt d/\xi$. (It prints $dk$ for $dK$.) So
+# $\phi = 0$ is a fair contest, and at $\phi = -1$ the rival's extra examples cancel the whole lead.
+#
+# The constants are not given. We set $C = 1$, and give each run the largest $c$ that covers its contests
+# with $\phi \ge 0$. Does that bound then cover the contests that it has not seen, where the query is
+# outnumbered? We try it on the noiseless scores that it is about, and on the real head. A failure
+# would speak against these constants, and not against every choice of them.
+
+# %%
+pairs["phi"] = -pairs.log_ratio / pairs.lead
+contests = averaged(
+    pairs[pairs.positive & (pairs.phi > -1)],
+    [*RUN, "trace_ratio", "stable_rank", "phi"],
+    ["predicted_error", "head_error"],  # without the noise, and with it
+)
+contests["phi_bin"] = np.round(contests.phi / 0.25) * 0.25
 
 
-# %% tags=["hide-input"]
-def rival_wins(rates, K):
-    # The pairs of one task are not independent, so its K - 1 of them count as one trial.
-    n_trials = np.ceil(rates.n_pairs.to_numpy() / (K - 1))
-    return Estimate.frequency(rates.head_error.to_numpy() * n_trials, n_trials)
+def held_out(error, t):
+    """Fit c where phi >= 0, and return the other contests with their bound."""
+    rho, K = contests.trace_ratio, contests.n_classes
+    exponent = np.minimum.reduce([rho**2 * t / K, rho, t]) * t / K
+    seen = contests[error].where((contests.phi >= 0) & (contests[error] > 0))
+    fits = contests.assign(error=contests[error], c=-np.log(seen) / exponent)
+    fits["c"] = fits.groupby(RUN).c.transform("min")
+    fits["bound"] = np.exp(-fits.c * exponent)
+    return fits.assign(excess=fits.error - fits.bound)[fits.phi < 0].dropna()
 
 
-figure, axes = plots.panels(len(runs.class_counts), height=3.1, sharey=True)
-frames, trends, reports = [], [], []
-for K, panel in zip(runs.class_counts, np.atleast_1d(axes), strict=True):
-    own = pairs[pairs.positive & (pairs.n_classes == K)]
-    n_runs = own.groupby(run_keys).ngroups
-    panel.set(title=f"K = {K} ({plural(n_runs, 'run')})", xlabel="imbalance factor φ")
-    panel.set(ylabel="how often the rival wins")
-    if own.empty:
-        no_runs(panel, text="No run with a positive head")
-        continue
-    own = own.assign(bin=np.round(own.phi / 0.25))
-    binned = averaged(own, ["stable_rank", "bin"], ["phi", "head_error", "predicted_error"])
-    ranks = np.unique(own.stable_rank)
-    ranks = np.unique(ranks[[0, len(ranks) // 3, -1]])
-    for rank, color in zip(ranks, plots.ordered_colors(len(ranks)), strict=True):
-        line = binned[binned.stable_rank == rank]
-        panel.plot(line.phi, line.head_error, "o", color=color, label=f"{rank:g}")
-        panel.vlines(line.phi, *rival_wins(line, K).interval(), color=color, linewidth=1)
-        panel.plot(line.phi, line.predicted_error, "--", color=color, linewidth=1.1)
-    panel.axvline(-1, color=plots.GREY, linestyle=":", linewidth=1)
-    panel.legend(title="stable rank")
-    frames.append(binned.assign(n_classes=K))
-    covered = own[own.phi > -1]
-    by_phi, by_rank = (averaged(covered, [name], ["head_error"]) for name in ("bin", "stable_rank"))
-    trends += [falls(rival_wins(rates, K)) for rates in (by_phi, by_rank)]
-    reports.append(
-        f"For $K = {K}$, the rival wins {by_phi.head_error.iloc[0]:.1%} of contests at the lowest such "
-        rf"$\phi$ and {by_phi.head_error.iloc[-1]:.1%} at the highest; {by_rank.head_error.iloc[0]:.1%} "
-        f"at the lowest stable rank and {by_rank.head_error.iloc[-1]:.1%} at the highest."
-    )
+t = (1 + contests.phi) * contests.stable_rank
+bounds = {
+    "noiseless": held_out("predicted_error", t),
+    "noiseless, bound without φ": held_out("predicted_error", contests.stable_rank),
+    "real head": held_out("head_error", t),
+}
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+figure, _ = plots.panels(len(bounds), columns=3, height=2.8, sharey=True)
+for (title, rows), panel in zip(bounds.items(), figure.axes, strict=True):
+    panel.axline((0, 0), slope=1, color=plots.GREY, linestyle="--", linewidth=1, gid="guide")
+    for K in runs.class_counts:
+        own = rows[rows.n_classes == K]
+        panel.plot(own.bound, own.error, "o", markersize=2.5, alpha=0.5, label=f"K = {K}")
+    panel.set(title=title, xlabel="fitted bound", ylabel="how often the rival wins")
+figure.axes[0].legend(loc="upper left", markerscale=2)
 chapter.figure(
     figure,
     "phi",
-    caption="Dots are how often the positive head gives a rival more attention than the query's class, "
-    "with approximate 95% intervals. Dashed lines are the noiseless formula, on the same tasks and with the same head; the distance between "
-    "the two is what it misses by ignoring the noise. Pairs of classes are "
-    r"pooled over runs, in bins of $\phi$ of width 0.25; the CSV has their numbers. The paper's bound "
-    "covers only the side to the right of the dotted line.",
-    alt="The pairwise error of a head against the imbalance factor, for three stable ranks.",
-    data=runs.joined(frames),
+    caption="Contests in which the query is outnumbered. A dot is one run, stable rank and ratio of "
+    "counts; the CSV has the number of contests behind it. Dots above the dashed line break the bound.",
+    alt="The pairwise error against the fitted bound, with and without noise and the imbalance factor.",
+    data=bounds,
 )
-chapter.claim(
+
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+by_phi, by_rank = (contests.groupby(name).head_error.mean() for name in ("phi_bin", "stable_rank"))
+claim(
     "phi",
     "Section J.1.2, the imbalance factor",
-    r"For $\phi > -1$, a positive head prefers a rival to the query's class less often as $\phi$ or the stable rank grows.",
-    check=every(trends) if reports else None,
-    evidence=f"{' '.join(reports)} The bound's "
-    "constants are not given, so only this direction is tested."
-    if reports
-    else nothing,
+    r"For $\phi > -1$, a positive head prefers a rival less often as $\phi$ or the stable rank grows.",
+    contests,
+    lambda: (
+        rf"The rival wins {by_phi.iloc[0]:.1%} of contests at the lowest $\phi$ and "
+        f"{by_phi.iloc[-1]:.1%} at the highest; {by_rank.iloc[0]:.1%} at the lowest stable rank and "
+        f"{by_rank.iloc[-1]:.1%} at the highest."
+    ),
+    check=trend(at_most, contests, "head_error", "phi_bin")
+    & trend(at_most, contests, "head_error", "stable_rank"),
 )
 
 # %% [markdown]
 # ## Does stable rank protect against imbalance?
 #
-# The appendix ends by concluding that robustness to the majority-label bias increases with stable rank.
-# The plainest measure of that bias is the accuracy that is lost between the first pattern and the last.
+# > **Section J.1.2.** Robustness to majority-label bias increases with stable rank.
+#
+# The paper names no measure here, and there are two natural ones. The *gap* is the accuracy under the
+# first pattern minus that under the last. The *retained share* is the last over the first. A model
+# that is often wrong on balanced prompts has little to lose, which keeps its gap small without making
+# it robust. So we draw both, and judge by the gap.
 
-# %% tags=["hide-input"]
-figure, axes = plots.panels(len(runs.class_counts), height=2.9, sharey=True)
-frames, costs = [], {}
-for K, panel in zip(runs.class_counts, np.atleast_1d(axes), strict=True):
-    ranks = np.sort(runs.unit(K).stable_ranks)
-    panel.set(title=f"K = {K}", xlabel="stable rank", ylabel="accuracy lost to imbalance")
-    for layers, color in zip([LINEAR, *runs.depths], [plots.GREY, *plots.COLORS * 9], strict=False):
-        if not len(values := runs.grid(K, layers)):
-            continue
-        n_tasks = len(values) * setup.test_tasks
-        balanced, skewed = (
-            Estimate.frequency(values[:, p].mean(axis=0) * n_tasks, n_tasks) for p in (0, -1)
-        )
-        cost = balanced - skewed
-        plots.curve(panel, ranks, cost, runs.title(K, layers).partition(", ")[2], color=color)
-        row = {"n_classes": K, "depth": layers, "stable_rank": ranks, "accuracy_lost": cost.value}
-        frames.append(pd.DataFrame(row | {"stderr": cost.stderr}))
-        costs[K, layers] = cost
-    panel.legend() if panel.lines else no_runs(panel)
+# %%
+grid = runs.table("grid")
+tests = grid[grid.energy == grid.groupby("n_classes").energy.transform("first")]
+accuracy = tests.sort_values("pattern").groupby([*RUN, "stable_rank"]).accuracy
+costs = accuracy.agg(balanced="first", skewed="last").reset_index()
+costs["gap"] = costs.balanced - costs.skewed
+costs["retained"] = costs.skewed / costs.balanced.where(costs.balanced > 0)
+costs.head()
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+figure, _ = plots.panels(2 * len(runs.class_counts), len(runs.class_counts), height=2.6)
+labels, means, panels = {"gap": "gap", "retained": "retained share"}, {}, iter(figure.axes)
+for column, label in labels.items():
+    for K, panel in zip(runs.class_counts, panels, strict=False):
+        for layers, color in zip(
+            [LINEAR, *runs.depths], [plots.GREY, *plots.COLORS * 9], strict=False
+        ):
+            own = costs[(costs.n_classes == K) & (costs.depth == layers)]
+            mean = means[f"{label}, {runs.title(K, layers)}"] = over_seeds(
+                own, column, "stable_rank"
+            )
+            plots.curves(panel, mean, "stable_rank", column, label=depth_name(layers), color=color)
+        panel.set(title=f"K = {K}", xlabel="stable rank", ylabel=label)
+figure.axes[0].legend(ncols=2, columnspacing=1)
 chapter.figure(
     figure,
     "robustness",
-    caption="Accuracy under the first pattern minus accuracy under the last, averaged over seeds. Bands "
-    "are 95% intervals for the test tasks of these runs. A falling line is robustness that grows with "
-    "stable rank. A small loss need not be good news: a model that is often wrong on balanced prompts "
-    "has less to lose.",
-    alt="The accuracy lost to label imbalance against stable rank, for each model.",
-    data=runs.joined(frames),
+    caption="Two measures of what the last pattern costs. Lines are means over seeds, and bands 95% "
+    "intervals for them. Robustness that grows is a falling gap, or a rising retained share.",
+    alt="The gap and the retained share against stable rank, for each model.",
+    data=means,
 )
+
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+def course(rows):
+    curve = rows.groupby("stable_rank")[["retained", "gap"]].mean()
+    (share, gap), (last_share, last_gap) = curve.iloc[0], curve.iloc[-1]
+    return (
+        f"For $K = {rows.n_classes.iloc[0]}$, the retained share goes from {share:.2f} to "
+        f"{last_share:.2f}. The gap goes from {gap:.2f} to {last_gap:.2f}, and peaks at "
+        f"{curve.gap.max():.2f}."
+    )
+
+
 for family, depths in families.items():
-    own = {model: cost for model, cost in costs.items() if model[1] in depths}
-    reports = [
-        f"For {model_name(K, layers)}, the loss goes from {cost.value[0]:.2f} to {cost.value[-1]:.2f}, "
-        f"with a peak of {cost.value.max():.2f} at stable rank "
-        f"{sorted(runs.unit(K).stable_ranks)[cost.value.argmax()]:g}."
-        for (K, layers), cost in own.items()
-    ]
-    chapter.claim(
+    own, lost = costs[costs.depth.isin(depths)], []
+    for _, rows in own.groupby(["n_classes", "depth"]):
+        n, mean = rows.seed.nunique() * setup.test_tasks, rows.groupby("stable_rank").mean()
+        lost.append(
+            Estimate.frequency(mean.balanced * n, n) - Estimate.frequency(mean.skewed * n, n)
+        )
+    claim(
         f"robustness-{family}",
         f"Section J.1.2, {family} models' robustness",
         f"The accuracy that a {family} transformer loses to imbalance shrinks as the stable rank grows.",
-        check=every([falls(cost) for cost in own.values()]) if own else None,
-        evidence=" ".join(reports) or "No such transformer is on record.",
+        own,
+        lambda own=own: " ".join(course(rows) for _, rows in own.groupby("n_classes")),
+        check=every(map(falls, lost)),
         correction=(
-            "It shrinks over the upper half of the range of stable ranks. Below that it can grow.",
-            every([falls(cost[len(cost.value) // 2 :]) for cost in own.values()]),
+            "It shrinks over the upper half.",
+            every(falls(c[len(c.value) // 2 :]) for c in lost),
         ),
     )
 
 # %% [markdown]
-# ## Try it
+# ## Exercises
 #
-# 1. Change `shown_seed`. Which signs do the two heads of a one-layer model take, and can you tell from
-#    the [last chapter](softmax_transformers.ipynb)'s plot of each run which seeds are which?
-# 2. Set `pull_back` to `"residual"`, which also follows the normalisations between layers. Does any
-#    verdict on the later layers change?
-# 3. If the bias were exactly $\log S_k$, subtracting that from the logits would remove it. Compare the
-#    columns `accuracy` and `corrected_accuracy` of `runs.transformer.table`. Why does some bias stay?
-#    The slopes above are a hint.
+# **Exercise 1.** Do the runs with no positive first-layer head lose more to imbalance than the others,
+# or less?
+
+# %% tags=["solution"] jupyter={"source_hidden": true}
+joined = costs.merge(slopes, on=RUN).groupby(["n_classes", "positive"]).retained.mean()
+shares = [
+    f"for $K = {K}$ {'with' if has else 'without'} one, {x:.2f}" for (K, has), x in joined.items()
+]
+chapter.solution(
+    "A negative head looks for the class that is missing from what it collects, so it can favour small "
+    f"classes. The mean retained shares are: {'; '.join(shares) or 'not on record'}."
+)
+
+# %% [markdown]
+# **Exercise 2.** The pull-back `"residual"` also follows the normalisations between layers. Does it
+# change how many runs look like Figure 3?
+
+# %% tags=["solution"] jupyter={"source_hidden": true}
+counts = [
+    f"{like_figure_3(all_heads[all_heads.pull_back == name]).matches.sum()} with `{name}`"
+    for name in ("embedding", "residual")
+]
+chapter.solution(f"Of {plural(len(outcomes), 'run')}, the number is {listed(counts)}.")
+
+# %% [markdown]
+# **Exercise 3.** If the bias of the output were exactly $\log S_k$, subtracting that from the logits
+# would remove it. The column `corrected_accuracy` of `tests` does so. How much does it recover?
+
+# %% tags=["solution"] jupyter={"source_hidden": true}
+last = tests[(tests.depth != LINEAR) & (tests.pattern == tests.pattern.max())]
+moves = [
+    f" For $K = {K}$ it takes the last pattern's accuracy from {rows.accuracy.mean():.2f} to "
+    f"{rows.corrected_accuracy.mean():.2f}."
+    for K, rows in last.groupby("n_classes")
+]
+chapter.solution(
+    "It suits only a model whose output has a slope of 1 above, and the layers after the head may "
+    f"stretch that slope or reverse it.{''.join(moves)}"
+)
+
+# %% [markdown]
+# [The next chapter](nearest_mean.ipynb) makes the correction inside the head, and asks what else
+# separates a transformer from the nearest mean.

@@ -1,11 +1,16 @@
 """What only notebooks copied from an earlier release still use. They reach it through `_moved`."""
 
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 
+from isotropy_icl._checks import Array
 from isotropy_icl.chapter import listed, plural
+from isotropy_icl.experiments.training.protocol import frame_of
 from isotropy_icl.experiments.transformer import runs
 from isotropy_icl.experiments.transformer.runs import model_of
 from isotropy_icl.runs.experiment import Record
@@ -24,14 +29,34 @@ def no_runs(axes: Axes, title: str | None = None, text: str = "No run on record"
 
 
 class Runs(runs.Runs):
+    def records(self, n_classes: int, depth: int) -> list[Record[Any]]:
+        return [record for record in self._records if model_of(record.unit) == (n_classes, depth)]
+
+    def frame(self, table: str, n_classes: int, depth: int) -> pd.DataFrame:
+        """One table of every finished run of a model. Empty, with no columns, if there is none."""
+        return self.joined(frame_of(record, table) for record in self.records(n_classes, depth))
+
+    @staticmethod
+    def joined(frames: Iterable[pd.DataFrame], columns: Sequence[str] = ()) -> pd.DataFrame:
+        """The frames' rows, or else an empty frame with ``columns``."""
+        filled = [frame for frame in frames if len(frame)]
+        if not filled:
+            return pd.DataFrame(columns=list(columns), dtype=float)
+        return pd.concat(filled, ignore_index=True)
+
+    def grid(self, n_classes: int, depth: int, column: str = "accuracy", energy: int = 0) -> Array:
+        """``[seed, pattern, stable rank]``, by rising stable rank, at the energy of that index."""
+        unit = self.unit(n_classes)
+        shape = (-1, len(unit.energies), len(unit.patterns), len(unit.stable_ranks))
+        values = [record.data["grid"][column] for record in self.records(n_classes, depth)]
+        return np.reshape(values, shape)[:, energy][..., np.argsort(unit.stable_ranks)]
+
     def title(self, n_classes: int, depth: int) -> str:
-        n_seeds = len(self.records(n_classes, depth))
-        kind = plural(depth, "layer") if depth else "linear"
-        return f"K = {n_classes}, {kind} ({plural(n_seeds, 'seed')})"
+        return super().title(n_classes, depth).replace("linear attention", "linear")
 
     def account(self, profile: str) -> str:
         """Markdown: which runs the page shows, what they ran on, and which are missing."""
-        records: list[Record[Any]] = [*self.transformer.records, *self.linear.records]
+        records = self._records
         missing = Counter(map(model_of, [*self.transformer.missing, *self.linear.missing]))
         parts = [
             f"This page reads {plural(len(self.transformer.records), 'transformer run')} and "
