@@ -51,9 +51,6 @@ class Runs(runs.Runs):
         values = [record.data["grid"][column] for record in self.records(n_classes, depth)]
         return np.reshape(values, shape)[:, energy][..., np.argsort(unit.stable_ranks)]
 
-    def title(self, n_classes: int, depth: int) -> str:
-        return super().title(n_classes, depth).replace("linear attention", "linear")
-
     def account(self, profile: str) -> str:
         """Markdown: which runs the page shows, what they ran on, and which are missing."""
         records = self._records

@@ -1,13 +1,18 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from isotropy_icl.errors import InputError
 from isotropy_icl.experiments import get_experiment, load_results
+from isotropy_icl.runs.experiment import Record
+from isotropy_icl.runs.plan import Plan
 from isotropy_icl.runs.store import Store
-from isotropy_icl.runs.verify import Report, verify
+from isotropy_icl.runs.verify import PlainContext
 
 EXPERIMENT = get_experiment("initialisation")
+CONTEXT = PlainContext(torch.device("cpu"))
 TINY = {"n_classes": 5, "depth": 2, "seeds": 1, "steps": 6, "batch_size": 16}
 
 
@@ -30,19 +35,30 @@ def test_clones_copy_the_first_layer_of_the_usual_start():
         assert torch.equal(weight, usual[first])
 
 
-def test_the_usual_start_is_the_beginning_of_a_transformer_run(tmp_path):
-    early = load_results("initialisation", "smoke", TINY, "cpu", tmp_path)
-    longer = TINY | {"steps": 9, "test_tasks": 1, "stable_ranks": 2}
-    (whole,) = load_results("transformer", "smoke", longer, "cpu", tmp_path).records
-    ratios = early.table.groupby("start").trace_ratio
+def computed(name, **changes):
+    plan = Plan.of(get_experiment(name), "smoke", TINY | changes, Store.at(None))
+    provenance = {"device": "cpu", "precision": "float32"}
+    return [
+        Record(unit, plan.experiment.compute(unit, CONTEXT).data, provenance, None, None)
+        for unit in plan.units.values()
+    ]
+
+
+def test_the_usual_start_is_the_beginning_of_a_transformer_run():
+    table = EXPERIMENT.table(computed("initialisation"))
+    (whole,) = computed("transformer", steps=9, test_tasks=1, stable_ranks=2)
+    ratios = table.groupby("start").trace_ratio
     expected = np.ravel(whole.data["curve"]["trace_ratio"][TINY["steps"] - 1])
     np.testing.assert_array_equal(ratios.get_group("usual"), expected)
     assert not np.array_equal(ratios.get_group("clones"), expected)
-    assert list(early.table) == list(EXPERIMENT.table([]))
+    assert list(table) == list(EXPERIMENT.table([]))
 
-    report = Report()
-    verify(EXPERIMENT, Store.at(tmp_path), report, print, "cpu", everything=True)
-    assert report == Report(n_checked=2, n_recomputed=2)
+
+def test_verify_tells_one_start_from_another():
+    usual, clones = computed("initialisation")
+    for record, agrees in [(clones, True), (replace(clones, data=usual.data), False)]:
+        (replay,) = EXPERIMENT.verify(record, CONTEXT)
+        assert np.allclose(replay.recorded, replay.recomputed, 0, replay.tolerance) == agrees
 
 
 def test_an_unknown_start_is_refused_by_name():

@@ -73,7 +73,7 @@ class Runs:
             own = {k: v for k, v in given.items() if k in fields[name]}
             plan = Plan.of(get_experiment(name), profile, own, store)
             if profile != "recorded":
-                run(plan, device)
+                run(plan, device, log=True)
             found[name] = plan.results()
             if name == "transformer" and profile == "recorded" and not settings:
                 # Deep seeds beyond the profile's own are shown if there are any, and never missed.
@@ -111,7 +111,8 @@ class Runs:
 
     def title(self, n_classes: int, depth: int) -> str:
         n = sum(model_of(record.unit) == (n_classes, depth) for record in self._records)
-        return f"K = {n_classes}, {depth_name(depth)} ({n} seed{'s' * (n != 1)})"
+        kind = depth_name(depth) if depth else "linear"
+        return f"K = {n_classes}, {kind} ({n} seed{'s' * (n != 1)})"
 
     def table(self, name: str) -> pd.DataFrame:
         """``curve``, ``grid``, ``heads`` or ``pairs`` of each run. Linear attention has depth 0."""
@@ -148,10 +149,13 @@ class Runs:
 
     def shipped_grid(self) -> pd.DataFrame:
         """To set beside a reader's own runs: the shipped ones that took the same test."""
-        shipped = self.load("recorded", "cpu", str(shipped_root() / "results"), None)._records
-        own = [record.unit for record in self._records]
-        usual = [record.unit for record in shipped]
-        tests = [unit.model_dump(include=_TEST) for unit in own if unit not in usual]
+        folder = (shipped_root() / "results").resolve()
+        tests = [
+            record.unit.model_dump(include=_TEST)
+            for record in self._records
+            if not record.path.resolve().is_relative_to(folder)
+        ]
+        shipped = self.load("recorded", "cpu", str(folder), None)._records if tests else []
         comparable = [
             record
             for record in shipped
