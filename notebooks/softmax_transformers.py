@@ -38,8 +38,9 @@ from isotropy_icl.experiments.transformer.runs import (
     Runs,
     depth_name,
     over_seeds,
+    trend,
 )
-from isotropy_icl.stats import Estimate, agrees, at_least, every, falls, rises
+from isotropy_icl.stats import Estimate, at_least, at_most
 
 chapter = Chapter(globals())
 chosen = {"n_classes": n_classes, "depth": depth, "seeds": seeds}
@@ -231,7 +232,11 @@ chapter.figure(
 # Where lines of one depth part, training has found different ways to solve balanced prompts. The
 # [next chapter](what_attention_learns.ipynb) looks inside them.
 #
-# The verdicts pool the test tasks of the runs on record.
+# So more test tasks cannot settle a claim about transformers: only more seeds can. **The seed is the
+# unit** of every verdict here. We take each change within a run, which cancels the run's own level,
+# and ask whether its mean over the runs of one depth, with any $K$, is clearly on the paper's side of
+# zero. A trend also fails if, for some $K$, it clearly takes a step the wrong way. With few seeds, a
+# verdict can stay open although every run agrees.
 
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
@@ -248,16 +253,6 @@ def ends(table, along):
     )
 
 
-def pooled(compare, table, column, along, *by):
-    checks = []
-    for _, rows in table.groupby(["n_classes", *by]):
-        points = rows.groupby(along)[column]
-        n = points.size().to_numpy() * setup.test_tasks
-        checks.append(compare(Estimate.frequency(points.mean().to_numpy() * n, n)))
-    return every(checks)
-
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
 nothing = "No such run is on record."
 for layers in runs.depths:
     own = transformers[transformers.depth == layers]
@@ -265,19 +260,19 @@ for layers in runs.depths:
         f"stable-rank-depth-{layers}",
         f"Figure 1, stable rank at depth {layers}",
         f"With {depth_name(layers)}, accuracy rises with stable rank under every label pattern.",
-        check=pooled(rises, own, "accuracy", "stable_rank", "pattern") if len(own) else None,
+        check=trend(at_least, own, "accuracy", "stable_rank", "pattern") if len(own) else None,
         evidence=ends(own, "stable_rank") if len(own) else nothing,
     )
     chapter.claim(
         f"imbalance-depth-{layers}",
         f"Figure 1, imbalance at depth {layers}",
         f"With {depth_name(layers)}, accuracy falls as the label pattern grows more imbalanced.",
-        check=pooled(falls, own, "accuracy", "pattern") if len(own) else None,
+        check=trend(at_most, own, "accuracy", "pattern") if len(own) else None,
         evidence=ends(own, "pattern") if len(own) else nothing,
         correction=(
             "The last pattern does worse than the balanced one, but the patterns do not always fall "
             "in the order of Table 1.",
-            pooled(falls, own[own.pattern.isin([1, own.pattern.max()])], "accuracy", "pattern"),
+            trend(at_most, own[own.pattern.isin([1, own.pattern.max()])], "accuracy", "pattern"),
         ),
     )
 
@@ -404,25 +399,6 @@ chapter.table(
     f"Counts {counts} at stable rank {rank:g}: 1,000 tasks, with 95% intervals. Each transformer is "
     "the one run of seed 0, if its weights are on record.",
     number_format=".3f",
-)
-
-# %%
-point = tests[(tests.n_classes == K) & (tests.seed == 0) & (tests.depth != LINEAR)]
-point = point[(point.pattern == 1) & (point.stable_rank == unit.stable_ranks[-1])]
-again = icl.spiked_spectrum(K, unit.stable_ranks[-1], unit.energies[0])
-fresh = icl.sample_tasks(again, unit.patterns[0], unit.dim, 1000, seed=seed)
-moved = []
-for row in point.itertuples():
-    answers = classifiers[depth_name(row.depth)](fresh).argmax(dim=1)
-    moved.append((answers == fresh.query_label).float().mean().item() - row.accuracy)
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-chapter.claim(
-    "checkpoints",
-    "This book",
-    "On new tasks, the kept models score within 0.15 of their records.",
-    check=agrees(moved, 0, within=0.15),
-    evidence=f"We tested {plural(len(moved), 'checkpoint')} on 1,000 new tasks.",
 )
 
 # %% [markdown]

@@ -43,12 +43,12 @@ from isotropy_icl.experiments.transformer.runs import (
     over_seeds,
     trend,
 )
-from isotropy_icl.stats import Estimate, agrees, at_least, at_most, every, falls
+from isotropy_icl.stats import Estimate, agrees, at_least, at_most
 
 chapter = Chapter(globals())
 if pull_back not in ("embedding", "residual"):
     raise unknown_name("pull_back", pull_back, ["embedding", "residual"])
-experiments = ["transformer", "linear"]
+experiments = ["transformer", "linear", "initialisation"]
 chosen = {"n_classes": n_classes, "depth": depth, "seeds": seeds}
 runs = Runs.load(profile, device, results, settings, experiments, **chosen)
 setup = runs.transformer.settings
@@ -237,20 +237,33 @@ chapter.figure(
     data=heads,
 )
 
+# %% [markdown]
+# The paper reports this as something that it saw, in a section on $K = 10$, and not as a law of every
+# run. So we ask what one asks of any observation: would it be a surprise, at the usual level of one in
+# twenty, among our runs? The card gives the frequencies, which say more than the verdict.
+
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-keys = [*RUN, "layer"]
-extremes = heads.assign(size=heads.trace_ratio.abs()).groupby(keys)[["trace_ratio", "size"]].max()
-is_first = extremes.index.get_level_values("layer") == 1
-for name, part in {"first": extremes[is_first], "later": extremes[~is_first]}.items():
-    claim(
-        f"diagonal-head-{name}",
-        f"Figure 3, {name} layers",
-        f"In the {name} layers, at least one head is concentrated on a positive diagonal.",
-        part,
-        lambda part=part: f"{(part.trace_ratio > threshold).sum()} of {len(part)} layers have one.",
-        check=at_least(part.trace_ratio, threshold),
-        correction=("Its diagonal may be negative.", at_least(part["size"], threshold)),
-    )
+K = max(runs.class_counts)
+ours, before = (table[table.n_classes == K] for table in (outcomes, untrained))
+frequencies = [
+    f"{rows.matches.sum()} of {plural(len(rows), 'run')} for $K = {k}$, a share of "
+    f"{share_of(rows, 'matches'):.2f}"
+    for k, rows in outcomes.groupby("n_classes")
+]
+either = like_figure_3(heads.assign(trace_ratio=heads.trace_ratio.abs()))
+claim(
+    "diagonal-head",
+    "Figure 3",
+    f"With $K = {K}$, training gives transformers in which every layer has a head that is concentrated "
+    "on a positive diagonal: at least one run in twenty is like that.",
+    ours,
+    lambda: (
+        f"It happens in {'; and in '.join(frequencies)} (95% intervals, over seeds). Counting "
+        f"negative heads too, it happens in {either.matches.sum()} of all {len(either)}."
+    ),
+    check=at_least(share_of(ours, "matches"), 0.05),
+    control=("the same models before training", at_least(share_of(before, "matches"), 0.05)),
+)
 
 # %% [markdown]
 # ### What sets a head's sign?
@@ -266,6 +279,116 @@ place = (heads.layer == 1).map({True: "first", False: "later"})
 looks = heads.groupby(["n_classes", place, kind]).own_class
 looks = looks.agg(heads="size", least="min", mean="mean", most="max").reset_index()
 chapter.table(looks, "The share of attention on the query's own class. Even is $1/K$.")
+
+# %% [markdown]
+# In linear attention the sign is forced, because $W^V$ is fixed to copy labels. A transformer learns
+# its values and its output matrix $W^O$ too. If they happen to start by *subtracting* the labels that a
+# head collects, the quickest way down is to collect the wrong ones. That suggests two tests.
+#
+# - **Negate $W^O$ at the start.** That draw is exactly as likely, and nothing else changes. If the task
+#   sets the signs, they stay. If the start does, many flip.
+# - **Start the layers as clones.** PyTorch's `nn.TransformerEncoder` copies one layer, while ours are
+#   drawn one by one. Clones should agree in sign, and then one good draw serves every layer. The paper
+#   does not say which it used.
+#
+# The experiment `initialisation` trains each seed from its usual start and from one of these. It stops
+# early, so we first ask the full runs how soon a head shows the sign that it ends with.
+
+# %%
+HEAD = [*RUN, "layer", "head"]
+trained = history[history.depth != LINEAR]
+final = trained.groupby(HEAD).trace_ratio.transform("last")
+settled = (trained.trace_ratio * final > 0)[final.abs() > threshold]
+settling = settled.groupby(trained.step).agg(share="mean", heads="size").reset_index()
+
+short = runs.found["initialisation"]
+early = short.table.astype({"trace_ratio": float})
+usual, opposite = early[early.start == "usual"], early[early.start == "negated"]
+negated = usual.merge(opposite, on=HEAD, suffixes=("", "_negated"))
+negated["flipped"] = negated.trace_ratio * negated.trace_ratio_negated < 0
+
+# Each head of a later layer, beside the same head of the first layer.
+same_head = [*RUN, "start", "head"]
+stacked = early[early.layer > 1].merge(
+    early[early.layer == 1], on=same_head, suffixes=("", "_first")
+)
+stacked["agrees"] = stacked.trace_ratio * stacked.trace_ratio_first > 0
+agreement = stacked.groupby([*RUN, "start"]).agrees.mean().unstack()
+agreement = agreement.reindex(columns=["usual", "clones"]).dropna().reset_index()
+agreement["gain"] = agreement.clones - agreement.usual
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+figure, (left, right) = plots.panels(2, height=3.2)
+for panel, table, by, x, y in [
+    (left, negated, "n_classes", "trace_ratio", "trace_ratio_negated"),
+    (right, stacked, "start", "trace_ratio_first", "trace_ratio"),
+]:
+    for key, rows in table.groupby(by):
+        panel.plot(rows[x], rows[y], "o", alpha=0.7, label=key if by == "start" else f"K = {key}")
+        panel.legend(frameon=True, handletextpad=0.2)
+    panel.axhline(0, color=plots.GREY, linewidth=0.8)
+    panel.axvline(0, color=plots.GREY, linewidth=0.8)
+left.set(title="negating the output matrix", xlabel="from the usual start", ylabel="negated")
+right.set(title="layers of one model", xlabel="in the first layer", ylabel="in a later layer")
+chapter.figure(
+    figure,
+    "starts",
+    caption=f"Trace ratios after {plural(short.settings.steps, 'step')}. A dot is one head, from two "
+    "starts or in two layers. Its sign is the same in both where its coordinates have the same sign.",
+    alt="Scatter plots of a head's trace ratio under two starts, and in two layers.",
+    data={"negated": negated, "layers": stacked},
+)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+for moment in settling[settling.step <= short.settings.steps].tail(1).itertuples():
+    chapter.say(
+        f"Of the {moment.heads} heads that end their full runs positive or negative, "
+        f"{moment.share:.0%} have that sign at step {moment.step}. No short run was trained to the end."
+    )
+leaning = [
+    (*key, len(found), found.matches.sum(), Estimate.frequency(found.matches.sum(), len(found)))
+    for key, rows in early.groupby(["n_classes", "depth", "start"])
+    for found in [like_figure_3(rows, bar=0)]
+]
+chapter.table(
+    pd.DataFrame(leaning, columns=["K", "depth", "start", "seeds", "on course", "share"]),
+    "Short runs that are on course for Figure 3: every layer has a head with a trace above zero. "
+    "Brackets are 95% intervals.",
+    number_format=".2f",
+)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+flips = [
+    f"{share_of(rows, 'flipped'):.2f} for $K = {K}$" for K, rows in negated.groupby("n_classes")
+]
+without = like_figure_3(negated, bar=0).merge(
+    like_figure_3(negated.assign(trace_ratio=negated.trace_ratio_negated), bar=0), on=RUN
+)
+without = without[~without.matches_x]
+claim(
+    "sign-negated",
+    "This book",
+    "A head's sign depends on the start: negating $W^O$ flips at least a quarter of the heads.",
+    negated,
+    lambda: (
+        f"The share that flips is {listed(flips)}. Of the {plural(len(without), 'run')} not on "
+        f"course for Figure 3, negation puts {without.matches_y.sum()} on course."
+    ),
+    check=at_least(share_of(negated, "flipped"), 0.25),
+)
+claim(
+    "sign-clones",
+    "This book",
+    "Layers that start as clones agree in their heads' signs more often than layers drawn one by one.",
+    agreement,
+    lambda: (
+        f"A later head has the sign of the first layer's in {agreement.clones.mean():.0%} of cases "
+        f"with clones, and {agreement.usual.mean():.0%} without. Clones raise that share in "
+        f"{(agreement.gain > 0).sum()} of {plural(len(agreement), 'pair')} of runs, and lower it in "
+        f"{(agreement.gain < 0).sum()}."
+    ),
+    check=at_least(seed_mean(agreement, "gain"), 0),
+)
 
 # %% [markdown]
 # ## Imbalance under a softmax
@@ -306,7 +429,7 @@ slopes = pd.DataFrame(
         if len(run) > 1
     ],
     columns=[*RUN, "positive", "head_slope", "model_slope"],
-).astype({"positive": bool})
+).astype(dict.fromkeys(RUN, int) | {"positive": bool})
 slopes.head()
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
@@ -360,21 +483,21 @@ families = {
 }
 families = {family: depths for family, depths in families.items() if depths}
 for family, depths in families.items():
-    own = gaps[gaps.depth.isin(depths)]
-    fits = [
-        (run.positive.all(), at_least(Estimate.slope(run.log_ratio, run.model_gap), 0))
-        for _, run in own.groupby(RUN)
-    ]
+    own, others = (
+        slopes[slopes.depth.isin(depths) & (slopes.positive == p)] for p in (True, False)
+    )
     claim(
         f"majority-bias-{family}",
         f"Section J.1.2, {family} models' logits",
-        f"In a {family} transformer, more examples of a class raise its logit.",
+        f"In a {family} transformer with a positive first-layer head, more examples of a class raise "
+        "its logit.",
         own,
-        lambda depths=depths: (
-            f"The slope is {spread(slopes[slopes.depth.isin(depths)].model_slope)}."
+        lambda own=own, others=others: (
+            "The slope of the output's gap is "
+            f"{spread(own.model_slope)}. With no such head it is {spread(others.model_slope)}."
         ),
-        check=every(check for _, check in fits),
-        correction=("It needs a positive head.", every(check for has, check in fits if has)),
+        check=at_least(seed_mean(own, "model_slope"), 0),
+        control=("the runs that have no such head", at_least(seed_mean(others, "model_slope"), 0)),
     )
 
 # %% [markdown]
@@ -444,6 +567,11 @@ chapter.figure(
 
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
+def covered(rows):
+    """We allow 5% of the points to lie above the bound, since each is a noisy frequency."""
+    return at_most(seed_mean(rows.assign(above=rows.excess > 0), "above"), 0.05)
+
+
 by_phi, by_rank = (contests.groupby(name).head_error.mean() for name in ("phi_bin", "stable_rank"))
 claim(
     "phi",
@@ -458,6 +586,22 @@ claim(
     check=trend(at_most, contests, "head_error", "phi_bin")
     & trend(at_most, contests, "head_error", "stable_rank"),
 )
+noiseless, without_phi, real = bounds.values()
+claim(
+    "softmax-bound",
+    "Section J.1.2, the softmax bound",
+    "With constants fitted where the query is not outnumbered, the bound covers 95% of the noiseless "
+    "points where it is.",
+    noiseless,
+    lambda: (
+        f"Of {len(noiseless):,} points, {(noiseless.excess > 0).sum()} lie above it; the largest "
+        f"error minus bound is {noiseless.excess.max():+.3f}. The bound is below one half at "
+        f"{(noiseless.bound < 0.5).sum():,} of them, and $c$ is from {noiseless.c.min():.1f} to "
+        f"{noiseless.c.max():.1f}. For the real head, {(real.excess > 0).sum()} of {len(real):,} lie above."
+    ),
+    check=covered(noiseless),
+    control=(r"a bound without $\phi$", covered(without_phi)),
+)
 
 # %% [markdown]
 # ## Does stable rank protect against imbalance?
@@ -467,7 +611,7 @@ claim(
 # The paper names no measure here, and there are two natural ones. The *gap* is the accuracy under the
 # first pattern minus that under the last. The *retained share* is the last over the first. A model
 # that is often wrong on balanced prompts has little to lose, which keeps its gap small without making
-# it robust. So we draw both, and judge by the gap.
+# it robust. So we draw both, and judge by the retained share.
 
 # %%
 grid = runs.table("grid")
@@ -515,23 +659,15 @@ def course(rows):
 
 
 for family, depths in families.items():
-    own, lost = costs[costs.depth.isin(depths)], []
-    for _, rows in own.groupby(["n_classes", "depth"]):
-        n, mean = rows.seed.nunique() * setup.test_tasks, rows.groupby("stable_rank").mean()
-        lost.append(
-            Estimate.frequency(mean.balanced * n, n) - Estimate.frequency(mean.skewed * n, n)
-        )
+    own = costs[costs.depth.isin(depths)]
     claim(
         f"robustness-{family}",
         f"Section J.1.2, {family} models' robustness",
-        f"The accuracy that a {family} transformer loses to imbalance shrinks as the stable rank grows.",
+        f"The share of its accuracy that a {family} transformer retains under imbalance rises with the "
+        "stable rank.",
         own,
         lambda own=own: " ".join(course(rows) for _, rows in own.groupby("n_classes")),
-        check=every(map(falls, lost)),
-        correction=(
-            "It shrinks over the upper half.",
-            every(falls(c[len(c.value) // 2 :]) for c in lost),
-        ),
+        check=trend(at_least, own, "retained", "stable_rank"),
     )
 
 # %% [markdown]
