@@ -31,7 +31,9 @@ pooled_classes: list[int] = None  # K for the pooled learner; by default set by 
 n_queries: int = None  # queries behind each search for S; by default set by the profile
 n_repeats: int = None  # independent searches at each point; by default set by the profile
 
-# %% tags=["hide-input"]
+# %%
+from functools import cache
+
 import numpy as np
 import pandas as pd
 import torch
@@ -53,17 +55,6 @@ chapter = Chapter(
     n_repeats={"smoke": 3, "recorded": 5, "paper": 10},
 )
 pooled_classes = sorted(set(pooled_classes))
-if not 0 < target < 0.5:
-    raise icl.InputError(f"target must lie between 0 and 0.5, not {target}.")
-if not 0 < isotropy <= 1:
-    raise icl.InputError(f"isotropy must be above 0 and at most 1, not {isotropy}.")
-if dim < 8 * n_classes:
-    raise icl.InputError(f"dim must be at least 8 × n_classes = {8 * n_classes}, not {dim}.")
-if min(pooled_classes, default=0) < 4:
-    raise icl.InputError(f"pooled_classes must all be at least 4, not {pooled_classes}.")
-if min(n_queries, n_repeats) < 2:
-    raise icl.InputError(f"n_queries and n_repeats must be 2 or more, not {n_queries, n_repeats}.")
-rng = np.random.default_rng(seed)
 generator = torch.Generator(chapter.device).manual_seed(seed)
 
 
@@ -80,6 +71,18 @@ def draw_centres(spectrum, n_tasks):
     K = len(spectrum)
     return haar_frames(n_tasks, K, K, generator, torch.float32) * on_device(spectrum)
 
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+if not 0 < target < 0.5:
+    raise icl.InputError(f"target must lie between 0 and 0.5, not {target}.")
+if not 0 < isotropy <= 1:
+    raise icl.InputError(f"isotropy must be above 0 and at most 1, not {isotropy}.")
+if dim < 8 * n_classes:
+    raise icl.InputError(f"dim must be at least 8 × n_classes = {8 * n_classes}, not {dim}.")
+if min(pooled_classes, default=0) < 4:
+    raise icl.InputError(f"pooled_classes must all be at least 4, not {pooled_classes}.")
+if min(n_queries, n_repeats) < 2:
+    raise icl.InputError(f"n_queries and n_repeats must be 2 or more, not {n_queries, n_repeats}.")
 
 # %% [markdown]
 # ## Where the scale comes from
@@ -108,41 +111,48 @@ def share_of_bound(centres):
     return closest / (2 * (centres**2).sum(dim=(1, 2)) / (K - 1))
 
 
-# %% tags=["hide-input"]
-K, n_tasks = n_classes, max(100, 4 * n_queries // n_classes)
-ranks = np.unique(np.linspace(1, K, 12).round().astype(int))
-families = {"spiked": icl.spiked_spectrum, "flat": icl.flat_spectrum}
+def separation(spectrum, stable_rank):
+    values = FAMILIES[spectrum](n_classes, stable_rank, energy)
+    shares = share_of_bound(draw_centres(values, n_tasks)).cpu().numpy()
+    quantiles = np.quantile(shares, [0.05, 0.5, 0.95, 1])
+    return dict(zip(["q05", "median", "q95", "largest"], quantiles, strict=True))
+
+
+FAMILIES = {"spiked": icl.spiked_spectrum, "flat": icl.flat_spectrum}
+n_tasks = max(100, 4 * n_queries // n_classes)
+ranks = np.unique(np.linspace(1, n_classes, 12).round().astype(int))
+separations = chapter.sweep(separation, spectrum=FAMILIES, stable_rank=ranks)
+simplex = float(share_of_bound(on_device(np.eye(n_classes) - 1 / n_classes)[None]))
+separations.tail(3)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 figure, axes = plots.panels(height=2.9)
-largest, rows = 0, []
-for name, family in families.items():
-    shares = [share_of_bound(draw_centres(family(K, rank, energy), n_tasks)) for rank in ranks]
-    shares = torch.stack(shares).cpu().numpy()
-    largest = max(largest, shares.max())
-    low, middle, high = np.quantile(shares, [0.05, 0.5, 0.95], axis=1)
-    axes.plot(ranks, middle, "o-", label=name)
-    axes.fill_between(ranks, low, high, alpha=0.2, linewidth=0)
-    rows += [(name, *row) for row in zip(ranks, low, middle, high, strict=True)]
+for name, rows in separations.groupby("spectrum", sort=False):
+    axes.plot(rows.stable_rank, rows["median"], "o-", label=name)
+    axes.fill_between(rows.stable_rank, rows.q05, rows.q95, alpha=0.2, linewidth=0)
 axes.axhline(1, color="black", linestyle="--", linewidth=1, label="Lemma 7")
-axes.set(xlabel="stable rank", ylabel="Δ² ÷ the lemma's bound", ylim=(0, 1.19))
-axes.legend(loc="upper center", ncols=3, columnspacing=1, handlelength=1.5)
+axes.set(xlabel="stable rank", ylabel="Δ² ÷ the lemma's bound")
+axes.legend(loc="center left")
 chapter.figure(
     figure,
     "separation",
-    caption=f"The lemma is nearly exact for isotropic centres, and ever looser as stable rank falls. "
-    f"{K} classes and {n_tasks:,} tasks a point. Lines are medians, and bands hold 90% of the tasks. "
-    "A spiked spectrum has one large singular value; a flat one has some equal values, then zeros.",
-    alt="Two curves rise with stable rank from zero to just under the bound.",
-    data=pd.DataFrame(rows, columns=["spectrum", "stable_rank", "q05", "median", "q95"]),
+    caption=f"The closest two of {n_classes} centres, in {n_tasks:,} tasks a point. Lines are medians, "
+    "and bands hold 90% of the tasks. A spiked spectrum has one large singular value; a flat one has "
+    "some equal values, then zeros.",
+    alt="The separation as a share of the bound, against stable rank, for two kinds of spectrum.",
+    data=separations,
 )
-simplex = float(share_of_bound(on_device(np.eye(K) - 1 / K)[None]))
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+largest = np.array([separations.largest.max(), simplex])
 chapter.claim(
     "lemma-7",
     "Lemma 7",
     r"The closest two centres satisfy $\Delta^2 \le 2F/(K-1)$.",
-    check=at_most([largest, simplex], 1 + 1e-4),
-    evidence=f"In {2 * len(ranks) * n_tasks:,} tasks, $\\Delta^2$ reaches at most {largest:.3f} of "
-    f"the bound. The corners of a regular simplex reach {simplex:.3f}, so the constant cannot be "
-    "improved.",
+    check=at_most(largest, 1 + 1e-4),
+    evidence=rf"In {len(separations) * n_tasks:,} tasks, $\Delta^2$ reaches at most {largest[0]:.3f} of "
+    f"the bound. The corners of a regular simplex, the most even arrangement, reach {simplex:.3f}.",
+    control=("$K$ in place of $K - 1$", at_most(largest * n_classes / (n_classes - 1), 1 + 1e-4)),
 )
 
 # %% [markdown]
@@ -172,7 +182,7 @@ def draw(spectrum, d, n_queries):
     """Centres, noise and one query a class, each as [task, class, 2K]."""
     K = len(spectrum)
     n = int(np.ceil(n_queries / K))
-    lengths = on_device(rng.chisquare(d - K - np.arange(K), (n, K))).sqrt()
+    lengths = on_device(chapter.random.chisquare(d - K - np.arange(K), (n, K))).sqrt()
     outside = normal(n, K, K).tril(-1) + lengths.diag_embed()
     centres = torch.cat([draw_centres(spectrum, n), 0 * outside], dim=2)
     noise = torch.cat([normal(n, K, K), outside], dim=2)
@@ -202,92 +212,104 @@ def nearest_mean(averages, queries):
 
 # %% [markdown]
 # For each learner we search for the $S$ at which the error falls to the target, treating $S$ as a
-# real number. Then we vary $d$, $F$ and $K$, one at a time.
+# real number. The tasks stay fixed while $S$ changes, so the error is a nearly smooth curve and a root
+# finder can follow it. Repeating the search on new tasks shows how uncertain the answer is.
 
 
-# %% tags=["hide-input"]
-def scale(K, d, F):
-    return d * K**2 / F**2
+# %%
+def examples_needed(learner, tasks, scale, target):
+    """The S that reaches the target: 1 if one example does, infinite if none does."""
 
-
-def examples_needed(learner, tasks, typical):
-    """The S that reaches the target: 1 if one example does, and infinite if none does."""
-    known = {}
-
+    @cache  # each look can cost an eigendecomposition
     def excess(log_count):
-        if log_count not in known:
-            error = float(mistakes(learner, tasks, np.exp(log_count)).mean())
-            known[log_count] = np.log((error + target / 10) / (1.1 * target))
-        return known[log_count]
+        error = float(mistakes(learner, tasks, np.exp(log_count)).mean())
+        return np.log((error + target / 10) / (1.1 * target))
 
-    # Widen a bracket around a first guess, since each look can cost an eigendecomposition.
-    low = high = np.log(max(5 * typical, 1))
+    low = high = np.log(max(5 * scale, 1))  # widen a bracket around a first guess
     while excess(low) <= 0:
         if low == 0:
             return 1.0
         low, high = max(low - 1.5, 0), low
     while excess(high) > 0:
-        if high > np.log(1e5 * max(typical, 1)):
+        if high > np.log(1e5 * max(scale, 1)):
             return np.inf
         low, high = high, high + 1.5
     return np.exp(brentq(excess, low, high, xtol=0.02))
 
 
-def search(learners, spectrum, d, n, **labels):
-    """One row a learner and repeat. The learners of a repeat see the same tasks."""
+def search(learners, spectrum, d, n=n_queries, target=target):
+    """A row for each repeat and learner. A repeat's learners see the same tasks."""
     K, F = len(spectrum), np.sum(spectrum**2)
-    point = labels | {"K": K, "d": d, "F": F, "scale": scale(K, d, F)}
-    rows = []
+    scale, rows = d * K**2 / F**2, []
     for _ in range(n_repeats):
         tasks = draw(spectrum, d, n)
-        found = {name: examples_needed(f, tasks, point["scale"]) for name, f in learners.items()}
-        rows += [point | {"learner": name, "S": S} for name, S in found.items()]
-    return pd.DataFrame(rows)
+        for name, learner in learners.items():
+            S = examples_needed(learner, tasks, scale, target)
+            rows.append({"learner": name, "S": S, "multiple": S / scale})
+    return pd.DataFrame(rows).assign(K=K, d=d, F=F, scale=scale)
 
 
-def exponent(x, y, measured):
-    """The slope of log y against log x. Unbounded, unless every search found a crossing."""
-    if np.ptp(np.asarray(x)) == 0 or not np.all(np.isfinite(measured) & (measured > 1)):
-        return Estimate(0.0, np.inf)
-    return Estimate.slope(np.log(x), np.log(y))
+# %% [markdown]
+# Now we vary $d$, $F$ and $K$, one at a time. On logarithmic axes a power is a slope.
 
-
-def shown(estimate):
-    return f"{estimate:.2f}" if np.isfinite(estimate.stderr) else "not measurable"
-
-
-def draw_curve(panel, found, x, y, label, **style):
-    """The mean of `y` over repeats, leaving out points where some search never got there."""
-    finite = found.groupby(x)[y].apply(np.array).loc[lambda s: s.map(np.isfinite).map(all)]
-    means = Estimate.mean(np.reshape(list(finite), (len(finite), n_repeats)), axis=1)
-    plots.curve(panel, finite.index.to_numpy(float), means, label, **style)
-
-
+# %%
 LEARNERS = {"linear attention": linear_attention, "nearest mean": nearest_mean}
+
+
+def spiked(K, F):
+    return icl.spiked_spectrum(K, max(1, isotropy * K), F)
+
+
+def vary(varied, factor):
+    K = max(2, round(n_classes * factor)) if varied == "K" else n_classes
+    d = max(round(dim * factor**2), 2 * K) if varied == "d" else dim
+    return search(LEARNERS, spiked(K, energy * factor if varied == "F" else energy), d)
+
+
+def power(rows, of, unit=1):
+    """The slope of log(S / unit). It is unknown unless every search crossed."""
+    crossed = rows.S.between(1, np.inf, "neither") & np.isfinite(unit)
+    if rows[of].nunique() < 2 or not crossed.all():
+        return Estimate(0.0, np.inf)
+    return Estimate.slope(np.log(rows[of]), np.log(rows.S / unit))
+
+
+def powers(learner):
+    own = dict(list(sweeps[sweeps.learner == learner].groupby("varied")))
+    found = {varied: power(own[varied], varied) for varied in "dFK"}
+    return found | {"K, after log K": power(own["K"], "K", np.log(own["K"].K))}
+
+
+sweeps = chapter.sweep(vary, varied="dFK", factor=[0.5, 1, 2, 4])
+exponents = {learner: powers(learner) for learner in LEARNERS}
+sweeps[["varied", "factor", "learner", "scale", "S"]].head(4)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 STYLES = {
     "linear attention": {"color": plots.COLORS[0]},
     "nearest mean": {"color": plots.COLORS[1], "marker": "s", "linestyle": "--"},
     "pooled": {"color": plots.COLORS[2], "marker": "D"},
 }
-steps = (0.5, 1, 2, 4)
-points = {
-    "d": [(n_classes, max(round(dim * step**2), 2 * n_classes), energy) for step in steps],
-    "F": [(n_classes, dim, energy * step) for step in steps],
-    "K": [(K, dim, energy) for K in sorted({max(2, round(n_classes * step)) for step in steps})],
-}
-sweeps = pd.concat(
-    search(LEARNERS, icl.spiked_spectrum(K, max(1, isotropy * K), F), d, n_queries, varied=varied)
-    for varied, settings in points.items()
-    for K, d, F in settings
-)
+
+
+def draw_means(panel, table, x, y):
+    """Each learner's mean over repeats, leaving out points where some search never got there."""
+    points = pd.DataFrame(
+        {"learner": name, x: at}
+        | (Estimate.mean(rows[y]).columns(y) if np.isfinite(rows[y]).all() else {y: np.inf})
+        for (name, at), rows in table.groupby(["learner", x])
+    )
+    for name, rows in points[np.isfinite(points[y])].groupby("learner"):
+        plots.curves(panel, rows, x, y, label=name, **STYLES[name])
+    return points
+
 
 figure, axes = plots.panels(3, columns=3, height=2.9, sharey=True)
-for panel, varied in zip(axes, points, strict=True):
-    own = sweeps[sweeps["varied"] == varied]
-    ends = np.array([own["scale"].min(), own["scale"].max()])
-    panel.loglog(ends, 5 * ends, ":", color=plots.GREY, label="slope 1")
-    for name, found in own.groupby("learner"):
-        draw_curve(panel, found, "scale", "S", name, **STYLES[name])
+drawn = {}
+for panel, (varied, rows) in zip(axes, sweeps.groupby("varied", sort=False), strict=True):
+    ends = rows.scale.agg(["min", "max"])
+    panel.loglog(ends, 5 * ends, ":", color=plots.GREY, label="slope 1", gid="guide")
+    drawn[f"varying {varied}"] = draw_means(panel, rows, "scale", "S")
     panel.set(title=f"varying {varied}", xlabel="dK²/F²", ylabel="examples a class, S")
 axes[0].legend(loc="lower right")
 chapter.figure(
@@ -298,42 +320,37 @@ chapter.figure(
     f"parallel to the dotted one follow the paper's scale. Each point is the mean of {n_repeats} "
     f"searches on {n_queries:,} queries, with a 95% band. A point is left out if no $S$ reaches the "
     "target.",
-    alt="Three logarithmic plots in which the two learners' lines lie on top of each other.",
-    data=sweeps,
-)
-
-PREDICTED = {"d": 1, "F": -2, "K": 2, "K, after dividing S by log K": 2}
-exponents = {}
-for (name, varied), found in sweeps.groupby(["learner", "varied"]):
-    exponents[name, varied] = exponent(found[varied], found["S"], found["S"])
-    if varied == "K":
-        reduced = found["S"] / np.log(found["K"])
-        exponents[name, list(PREDICTED)[-1]] = exponent(found["K"], reduced, found["S"])
-chapter.table(
-    pd.DataFrame(
-        {"power of": varied, "predicted": power}
-        | {name: shown(exponents[name, varied]) for name in LEARNERS}
-        for varied, power in PREDICTED.items()
-    ),
-    "Fitted exponents with 95% intervals. One is not measurable if, somewhere in its sweep, a single "
-    "example is enough or no number is.",
+    alt="Three logarithmic plots of the examples needed against the paper's scale.",
+    data=drawn,
 )
 
 # %% [markdown]
-# The power of $K$ comes out a little above 2. That is the logarithm which appendix H.1 sets aside: the
-# right class must beat the luckiest of $K-1$ rivals, whose luck grows like $\sqrt{\log K}$.
+# Appendix H.1 sets logarithms aside, and we should expect one: the right class must beat the luckiest
+# of $K-1$ rivals, whose luck grows like $\sqrt{\log K}$. So the power of $K$ passes if it lies between
+# those of $K^2$ and $K^2 \log K$. We allow every exponent 0.25 either way.
 
 
-# %% tags=["hide-input"]
-def follows_scale(name):
-    powers = [varied for varied in PREDICTED if varied != "K"]
-    check = every([agrees(exponents[name, v], PREDICTED[v], within=0.25) for v in powers])
-    in_d, in_F, in_K = (shown(exponents[name, varied]) for varied in powers)
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+def shown(estimate):
+    return f"{estimate:.2f}" if np.isfinite(estimate.stderr) else "not measurable"
+
+
+def follows(found, d, F, K):
+    in_K = at_least(found["K"], K - 0.25) & at_most(found["K, after log K"], K + 0.25)
+    return agrees(found["d"], d, within=0.25) & agrees(found["F"], F, within=0.25) & in_K
+
+
+def scale_verdict(found):
+    in_d, in_F, in_K, after_log = map(shown, found.values())
     return {
-        "check": check,
-        "evidence": f"For an error of {target:g} at stable rank {isotropy:g} $K$, the exponent of $d$ "
-        f"is {in_d}, that of $F$ is {in_F}, and that of $K$, after one factor of $\\log K$, is "
-        f"{in_K}. The scale predicts 1, −2 and 2; we allow 0.25 either way.",
+        "check": follows(found, 1, -2, 2),
+        "evidence": f"For an error of {target:g} at stable rank {isotropy:g} $K$, the scale predicts "
+        f"exponents of 1, −2 and 2. That of $d$ is {in_d}, that of $F$ is {in_F}, and that of $K$ is "
+        rf"{in_K}, or {after_log} after dividing $S$ by $\log K$.",
+        "control": (
+            "the scale $dK/F$, at which averages land near their centres",
+            follows(found, 1, -1, 1),
+        ),
     }
 
 
@@ -342,32 +359,35 @@ chapter.claim(
     "Appendix H.1",
     "Linear attention (with $W = I$) reaches a small error with $S$ of the order $dK^2/F^2$, up to "
     "logarithms.",
-    **follows_scale("linear attention"),
+    **scale_verdict(exponents["linear attention"]),
 )
 chapter.claim(
     "nearest-mean-scale",
     "Proposition 8, for the nearest class mean",
     "The nearest class mean also needs $S$ of the order $dK^2/F^2$.",
-    **follows_scale("nearest mean"),
+    **scale_verdict(exponents["nearest mean"]),
 )
 
 # %% [markdown]
 # ## What stable rank does to the constant
 #
-# The scale does not mention stable rank, but the constant in front of it does. As stable rank falls,
-# Lemma 7 loosens and both learners need more. Then they part: below some point, linear attention's
-# [error floor](theorem_5.ipynb) is above the target, and no $S$ will do.
+# The scale does not mention stable rank, but the constant in front of it may. As stable rank falls,
+# Lemma 7 loosens, so the closest centres are closer. And linear attention has an
+# [error floor](theorem_5.ipynb): once that is above the target, no $S$ will do.
 
-# %% tags=["hide-input"]
-by_rank = pd.concat(
-    search(LEARNERS, icl.spiked_spectrum(n_classes, rank, energy), dim, n_queries, stable_rank=rank)
-    for rank in np.geomspace(1.2, n_classes, 10)
-).assign(multiple=lambda found: found["S"] / found["scale"])
+
+# %%
+def at_rank(stable_rank):
+    return search(LEARNERS, icl.spiked_spectrum(n_classes, stable_rank, energy), dim)
+
+
+by_rank = chapter.sweep(at_rank, stable_rank=np.geomspace(1.2, n_classes, 10))
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 figure, axes = plots.panels(height=2.9)
 axes.set(yscale="log", xlabel="stable rank", ylabel="S ÷ (dK²/F²)")
-for name, found in by_rank.groupby("learner"):
-    draw_curve(axes, found, "stable_rank", "multiple", name, **STYLES[name])
-stuck = by_rank.loc[np.isinf(by_rank["S"]) & (by_rank["learner"] == "linear attention")]
+drawn = draw_means(axes, by_rank, "stable_rank", "multiple")
+stuck = drawn[np.isinf(drawn.multiple) & (drawn.learner == "linear attention")]
 if len(stuck):
     label = "linear attention never gets there"
     axes.axvspan(1, stuck["stable_rank"].max(), color=plots.GREY, alpha=0.15, lw=0, label=label)
@@ -378,8 +398,8 @@ chapter.figure(
     caption=f"The examples needed for an error of {target:g}, as a multiple of the paper's scale, for "
     f"spiked spectra with $K = {n_classes}$. Means of {n_repeats} searches on {n_queries:,} queries, "
     "with 95% bands.",
-    alt="Two curves agree at high stable rank and climb as it falls. That of attention ends early.",
-    data=by_rank,
+    alt="The examples needed by two learners, against stable rank.",
+    data=drawn,
 )
 
 # %% [markdown]
@@ -407,41 +427,39 @@ def pooled(rank):
     return learner
 
 
-# %% tags=["hide-input"]
 RANKS = {"K/2": lambda K: K // 2, "2√K": lambda K: round(2 * K**0.5)}
 # Strong centres and a huge d isolate the term of Theorem 5 that depends on S.
 CENTRE_ENERGY, POOLED_DIM, n_pooled = 500, 10**8, max(1, n_queries // 5)
-contest = pd.concat(
-    search(
-        {"linear attention": linear_attention, "pooled": pooled(rank_of(K))},
-        icl.flat_spectrum(K, rank_of(K), CENTRE_ENERGY * K),
-        POOLED_DIM,
-        n_pooled,
-        growth=growth,
-        rank=rank_of(K),
-    )
-    for growth, rank_of in RANKS.items()
-    for K in pooled_classes
-).assign(multiple=lambda found: found["S"] / found["scale"])
 
+
+def compete(growth, K):
+    r = RANKS[growth](K)
+    learners = {"linear attention": linear_attention, "pooled": pooled(r)}
+    spectrum = icl.flat_spectrum(K, r, CENTRE_ENERGY * K)
+    return search(learners, spectrum, POOLED_DIM, n_pooled).assign(r=r)
+
+
+contest = chapter.sweep(compete, growth=RANKS, K=pooled_classes)
+contest.pivot_table("multiple", "K", ["growth", "learner"]).round(2)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 figure, axes = plots.panels(2, height=2.9, sharey=True)
-for panel, growth in zip(axes, RANKS, strict=True):
+drawn = {}
+for panel, (growth, rows) in zip(axes, contest.groupby("growth", sort=False), strict=True):
     panel.set(yscale="log", title=f"rank {growth}", xlabel="classes K", ylabel="S ÷ (dK²/F²)")
     plots.log_x(panel, pooled_classes)
-    for name, found in contest[contest["growth"] == growth].groupby("learner"):
-        draw_curve(panel, found, "K", "multiple", name, **STYLES[name])
+    drawn[f"rank {growth}"] = draw_means(panel, rows, "K", "multiple")
     panel.yaxis.set_major_formatter("{x:g}")
     panel.yaxis.set_minor_formatter(lambda y, _: f"{y:g}" if f"{y:e}"[0] in "25" else "")
 axes[0].legend(loc="lower left")
 chapter.figure(
     figure,
     "pooled",
-    caption="Proposition 8 says that no curve here can fall towards 0. Compare the pooled learner "
-    r"at rank $K/2$ and at rank $2\sqrt K$. Flat spectra of known rank, with $F/K$ = "
-    f"{CENTRE_ENERGY}, $d$ = {POOLED_DIM:,} and a target error of {target:g}. Means of {n_repeats} "
-    f"searches on at least {n_pooled:,} queries, with 95% bands.",
-    alt="At rank K/2 both curves are level. At rank 2√K the pooled learner's falls steadily.",
-    data=contest,
+    caption="Proposition 8 says that no curve here can fall towards 0. Flat spectra of known rank, "
+    f"with $F/K$ = {CENTRE_ENERGY}, $d$ = {POOLED_DIM:,} and a target error of {target:g}. Means of "
+    f"{n_repeats} searches on at least {n_pooled:,} queries, with 95% bands.",
+    alt="The examples needed by two learners against the number of classes, for two ranks.",
+    data=drawn,
 )
 
 # %% [markdown]
@@ -450,20 +468,29 @@ chapter.figure(
 # Both learners also gain a little as the rank grows and their error floor recedes, so the cleanest
 # measure of pooling is the gap between the two curves.
 
-# %% tags=["hide-input"]
-slopes = {}
-for growth, own in contest.groupby("growth"):
-    plain, best = (own[own["learner"] == name] for name in ("linear attention", "pooled"))
-    both = np.stack([plain["S"], best["S"]])
-    with np.errstate(invalid="ignore"):  # neither learner may reach the target
-        gap = both[0] / both[1]
-    slopes[growth] = {
-        "attention": exponent(plain["K"], plain["multiple"], plain["S"]),
-        "pooled": exponent(best["K"], best["multiple"], best["S"]),
-        "mended": exponent(best["K"], best["multiple"] * best["K"] / best["rank"], best["S"]),
-        "gap": exponent(best["K"], gap, both),
+
+# %%
+def slopes(growth):  # the power of K that is left in S, in several units
+    own = contest[contest.growth == growth]
+    plain, best = (rows for _, rows in own.groupby("learner"))
+    share = best.r / best.K
+    return {
+        "attention": power(plain, "K", plain.scale),
+        "pooled": power(best, "K", best.scale),
+        "in dKr/F²": power(best, "K", best.scale * share),
+        "in dr²/F²": power(best, "K", best.scale * share**2),
+        "gap": power(plain, "K", best.S.where(best.S > 1).to_numpy()),
     }
-half, root = slopes["K/2"], slopes["2√K"]
+
+
+half, root = slopes("K/2"), slopes("2√K")
+
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+def level(unit):
+    return every(agrees(each[unit], 0, within=0.25) for each in (half, root))
+
+
 span = f"$K$ from {pooled_classes[0]} to {pooled_classes[-1]}"
 chapter.claim(
     "proposition-8",
@@ -473,14 +500,16 @@ chapter.claim(
     correction=(
         "None of our learners beats that scale when the rank is proportional to $K$. For a flat "
         "spectrum of rank $r$, the best of them needs only about $dKr/F^2$.",
-        at_least(half["pooled"], -0.25)
-        & every([agrees(each["mended"], 0, within=0.25) for each in (half, root)]),
+        at_least(half["pooled"], -0.25) & level("in dKr/F²"),
     ),
     evidence=f"This is a simulation, not a proof. For {span}, the pooled learner's $S$ divided by "
     f"$dK^2/F^2$ has an exponent in $K$ of {shown(half['pooled'])} at rank $K/2$, and "
     f"{shown(root['pooled'])} at rank $2\\sqrt K$. Dividing by $dKr/F^2$ instead makes the latter "
-    f"{shown(root['mended'])}.",
+    f"{shown(root['in dKr/F²'])}.",
+    control=("$dr^2/F^2$ as the mended scale", level("in dr²/F²")),
 )
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 chapter.claim(
     "attention-low-rank",
     "Appendix H.1, at low stable rank",
@@ -516,34 +545,92 @@ chapter.claim(
 # Last, a finding like this deserves a check of the shortcut. Here are all three learners on whole
 # tasks from Definition 1, at a size where those are affordable.
 
-# %% tags=["hide-input"]
-spectrum, S, d, n_checked = icl.flat_spectrum(16, rank=8, energy=300), 1, 100, 12_000
-whole = icl.sample_tasks(spectrum, [S] * 16, d, n_checked, query_class=0, seed=seed)
-averages = torch.nn.functional.one_hot(whole.labels, 16).float().mT @ whole.inputs / S
+# %%
+spectrum, d, n_checked = icl.flat_spectrum(16, rank=8, energy=300), 100, 12_000
+whole = icl.sample_tasks(spectrum, [1] * 16, d, n_checked, query_class=0, seed=seed)
 short = draw(spectrum, d, 4 * n_checked)
-errors = {
-    name: (
-        Estimate.mean(learner(averages, whole.query[:, None]).argmax(dim=2)[:, 0] != 0),
-        Estimate.mean(mistakes(learner, short, S).mean(dim=1).cpu()),
-    )
-    for name, learner in (LEARNERS | {"pooled": pooled(8)}).items()
-}
+checked = LEARNERS | {"pooled": pooled(8)}
+
+
+def errors(learner):  # with S = 1, each example is its class's average
+    answers = checked[learner](whole.inputs, whole.query[:, None]).argmax(dim=2)
+    wrong = mistakes(checked[learner], short, S=1).sum(dim=1).cpu().numpy()
+    return {
+        "whole": Estimate.frequency(int((answers != 0).sum()), n_checked),
+        "short": Estimate.share(wrong, 16),  # a task's queries share its examples
+    }
+
+
+both_ways = chapter.sweep(errors, learner=checked)
+both_ways[["learner", "whole", "short"]].round(3)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+gaps = Estimate.read(both_ways, "whole") - Estimate.read(both_ways, "short")
 chapter.claim(
     "shortcut",
     "This book",
     "Tasks drawn in $2K$ coordinates give the same errors as whole tasks in $d$.",
-    check=every([agrees(a - b, 0, within=0.04) for a, b in errors.values()]),
-    evidence=f"With $K = 16$, $d = {d}$, $S = {S}$ and rank 8, the errors on {n_checked:,} whole tasks "
-    f"and {4 * n_checked:,} short queries are: "
-    + "; ".join(f"{name}, {a:.3f} and {b:.3f}" for name, (a, b) in errors.items())
-    + ".",
+    check=agrees(gaps, 0, within=0.04),
+    evidence=f"With $K = 16$, $d = {d}$, $S = 1$ and rank 8, the three learners' errors on "
+    f"{n_checked:,} whole tasks and on {4 * n_checked:,} short queries differ by at most "
+    f"{np.abs(gaps.value).max():.3f}.",
 )
 
 # %% [markdown]
 # ## Try it
 #
-# 1. Set `target` to 0.01. Do the exponents change, or only the constant? Where does linear attention
-#    now give up?
-# 2. Set `energy` to 1000. The query's own noise, which no example can remove, now matters. Which
-#    exponents move away from the prediction, and in which direction?
-# 3. Make `pooled` keep twice the true rank. Predict its $S$ from the argument above, then look.
+# **Exercise 1.** Ask for an error of 0.01. Does the power of $d$ change, or only the constant? At which
+# stable ranks does linear attention now give up?
+
+# %% tags=["solution"] jupyter={"source_hidden": true}
+attention, spectrum = {"attention": linear_attention}, spiked(n_classes, energy)
+found = pd.concat(search(attention, spectrum, d, target=0.01) for d in (dim, 4 * dim))
+noiseless = {"counts": [1] * n_classes, "dim": n_classes, "n_tasks": 10_000, "noise": 0}
+floors = {
+    rank: icl.error_rate(icl.spiked_spectrum(n_classes, rank, energy), seed=seed, **noiseless)
+    for rank in np.geomspace(1.2, n_classes, 5)
+}
+chapter.solution(
+    f"The power of $d$ is {shown(power(found, 'd'))}, and $S$ is {found.multiple.mean():.3g} times the "
+    "scale. The target sets how many standard deviations of noise the signal must beat, which is a "
+    "constant. Attention gives up where it errs on more than 1% even with no noise. That floor is "
+    + ", ".join(
+        f"{Estimate.of(floor):.2%} at stable rank {rank:.2g}" for rank, floor in floors.items()
+    )
+    + "."
+)
+
+# %% [markdown]
+# **Exercise 2.** Lower `energy`, until the query's own noise, which no example can remove, matters.
+# Which exponent moves away from the prediction, and in which direction?
+
+# %% tags=["solution"] jupyter={"source_hidden": true}
+learner, lines = {"nearest mean": nearest_mean}, []
+for F in (20 * n_classes, 400 * n_classes):
+    in_F = pd.concat(search(learner, spiked(n_classes, f), dim) for f in (F, 2 * F))
+    in_d = pd.concat(search(learner, spiked(n_classes, F), d) for d in (dim, 4 * dim))
+    lines.append(f"at $F = {F}$ they are {shown(power(in_F, 'F'))} and {shown(power(in_d, 'd'))}")
+chapter.solution(
+    f"For the nearest mean's powers of $F$ and $d$: {lines[0]}; {lines[1]}. The query's noise adds a "
+    r"variance of order $\Delta^2$ beside $d/S$, so we need $d/S \lesssim \Delta^4 - c\Delta^2$. That "
+    "keeps $S$ proportional to $d$, but makes it steeper in $F$, and infinite once $F$ is too small."
+)
+
+# %% [markdown]
+# **Exercise 3.** Make `pooled` keep twice the true rank. Predict its $S$ from the argument above, then
+# look.
+
+# %% tags=["solution"] jupyter={"source_hidden": true}
+learners = {kept: pooled(kept) for kept in (20, 40)} | {100: linear_attention}
+found = search(learners, icl.flat_spectrum(100, 20, CENTRE_ENERGY * 100), POOLED_DIM, n_pooled)
+chapter.solution(
+    "Twice the directions keep twice the noise, so the argument predicts twice the $S$. With 100 "
+    "classes and rank 20, $S$ as a multiple of the scale is "
+    + ", ".join(
+        f"{Estimate.mean(rows.multiple):.2f} keeping {kept}"
+        for kept, rows in found.groupby("learner")
+        if np.isfinite(rows.S).all()
+    )
+    + ". The argument is rough: the directions are chosen by the data, so the spare ones are those "
+    "with the most noise, and even the first 20 are found only in part."
+)
