@@ -4,6 +4,7 @@ import torch
 from scipy import stats
 
 import isotropy_icl as icl
+from isotropy_icl._project import shipped_root
 from isotropy_icl.experiments import get_experiment
 from isotropy_icl.experiments.training.protocol import grid, tasks_at
 from isotropy_icl.experiments.training_mix.recipe import MixedRecipe
@@ -69,3 +70,12 @@ def test_a_run_tests_the_model_and_the_nearest_mean_at_every_point():
     right = icl.nearest_mean(tasks).argmax(dim=1) == tasks.query_label
     assert result.data["grid"]["nearest_mean_accuracy"][-1] == pytest.approx(right.float().mean())
     assert len(result.data["grid"]["accuracy"]) == 10 and result.tensors is None
+
+
+def test_todays_code_replays_a_shipped_run_of_each_mix():
+    plan = Plan.of(EXPERIMENT, "recorded", {}, Store.at(shipped_root() / "results"))
+    records = plan.results().records
+    assert records and not plan.other_records()
+    for record in records[:4]:
+        (losses,) = EXPERIMENT.verify(record, PlainContext(torch.device("cpu")))
+        np.testing.assert_allclose(losses.recomputed, losses.recorded, atol=losses.tolerance)
