@@ -1,0 +1,68 @@
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+import isotropy_icl as icl
+from isotropy_icl._project import shipped_root
+from isotropy_icl.cli.diagnose import app
+from isotropy_icl.diagnosis import WORD_VECTORS
+
+MANUAL = (shipped_root() / "book/manual/own-embeddings.md").read_text(encoding="utf-8")
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run(*words):
+    return CliRunner().invoke(app, [*words, "--n-tasks", "300"], catch_exceptions=False).output
+
+
+def test_the_manuals_examples_work_from_nothing(capsys):
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", MANUAL, re.S)[1], names)
+    assert "nearest_mean" in capsys.readouterr().out
+    make, command = map(shlex.split, re.search(r"```bash\n(.*?)\n```", MANUAL, re.S)[1].split("\n"))
+    exec(make[2], {})
+    assert "What would help most" in run(*command[2:])
+    expected = icl.diagnose(names["x"], names["y"], [12, 4, 2, 1], 3, 300)
+    pd.testing.assert_frame_equal(pd.read_csv("errors.csv"), pd.DataFrame(expected))
+    assert Path("errors.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_text_is_embedded_as_the_shipped_vectors_were(missing):
+    with np.load(WORD_VECTORS) as shipped:
+        rows = np.concatenate([np.flatnonzero(shipped["y"] == c)[:12] for c in ("plant", "animal")])
+        x, y, text = (shipped[name][rows] for name in ("x", "y", "text"))
+    pd.DataFrame({"sentence": text, "kind": y}).to_csv("words.csv")
+    model = "sentence-transformers/all-MiniLM-L6-v2"
+    try:
+        run("words.csv", "--counts=3,1", "--label=kind", "--csv=out.csv", "--model", model)
+    except icl.InputError as error:
+        if "Cannot load" not in str(error):
+            raise
+        missing(str(error))
+    expected = icl.diagnose(x, y, [3, 1], n_tasks=300).measured
+    assert list(pd.read_csv("out.csv").measured) == pytest.approx(list(expected), abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--counts 3,x", "--counts must be"),
+        ("--counts 3,1 --csv mine.csv", "would destroy"),
+        ("--counts 3,1 --csv absent/out.csv", "folder that exists"),
+        ("--counts 3,1 --figure out.doc", "figure type"),
+        ("--counts 3,1 --model never-loaded", "Class 'a' has too few rows"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_work(options, message):
+    Path("mine.csv").write_text("text,label\nhen,a\noak,b\n")
+    with pytest.raises(icl.InputError, match=message):
+        run("mine.csv", *options.split())
