@@ -132,7 +132,7 @@ for name, rows in separations.groupby("spectrum", sort=False):
     axes.fill_between(rows.stable_rank, rows.q05, rows.q95, alpha=0.2, linewidth=0)
 axes.axhline(1, color="black", linestyle="--", linewidth=1, label="Lemma 7")
 axes.set(xlabel="stable rank", ylabel="Δ² ÷ the lemma's bound")
-axes.legend(loc="center left")
+axes.legend(loc="center")
 chapter.figure(
     figure,
     "separation",
