@@ -30,51 +30,35 @@ dims: list[int] = [16, 32, 128, 512]  # input dimensions d, for Lemmas 18 to 20
 stable_rank: float = 2.0  # of the spiked spectrum in Lemma 20
 n_samples: int = None  # draws behind each curve; by default set by the profile
 
-# %% tags=["hide-input"]
+# %%
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.linalg import norm
 from scipy import stats
 
 import isotropy_icl as icl
 from isotropy_icl.chapter import Chapter, plots
-from isotropy_icl.stats import Estimate, agrees, at_least, at_most, every
+from isotropy_icl.stats import Estimate, agrees, at_most, every
 from isotropy_icl.tasks.haar import haar_frames
 from isotropy_icl.theory.moments import bilinear_variance
 
-chapter = Chapter(globals(), n_samples={"smoke": 6_000, "recorded": 30_000, "paper": 500_000})
+chapter = Chapter(
+    globals(),
+    n_samples={"smoke": 6_000, "recorded": 30_000, "paper": 500_000},
+)
 group_dims, dims = sorted(set(group_dims)), sorted(set(dims))
+generator = torch.Generator(chapter.device).manual_seed(seed)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 for name, sizes in {"group_dims": group_dims, "dims": dims}.items():
     if len(sizes) < 2 or sizes[0] < 3:
         raise icl.InputError(f"{name} needs two or more sizes of at least 3, not {sizes}.")
 if n_samples < 100:
     raise icl.InputError(f"n_samples must be at least 100 to show a tail, not {n_samples}.")
-rng = np.random.default_rng(seed)
-generator = torch.Generator(chapter.device).manual_seed(seed)
-
-
-def measure(function, d, columns):
-    """Join what `function` returns, name by name, over batches of Haar columns."""
-    batch, parts = max(1, 2**20 // (d * columns)), defaultdict(list)
-    for start in range(0, n_samples, batch):
-        frames = haar_frames(min(batch, n_samples - start), d, columns, generator, torch.float32)
-        for name, values in function(frames).items():
-            parts[name].append(values.cpu().numpy().copy())
-    return {name: np.concatenate(values) for name, values in parts.items()}
-
-
-def tail(samples, levels):
-    """How often the samples reach each level."""
-    below = np.searchsorted(np.sort(samples), levels)
-    return Estimate.frequency(len(samples) - below, len(samples))
-
-
-def rows_of(estimate, **columns):
-    low, high = estimate.interval()
-    return pd.DataFrame({**columns, "value": estimate.value, "low": low, "high": high})
-
 
 # %% [markdown]
 # ## Drawing a rotation
@@ -88,21 +72,29 @@ def rows_of(estimate, **columns):
 # looking at the data. One more line undoes their choice.
 
 # %%
-d = 6
-Q, R = np.linalg.qr(rng.normal(size=(n_samples, d, d)))
+Q, R = np.linalg.qr(chapter.random.normal(size=(n_samples, 6, 6)))
 signs = np.sign(np.diagonal(R, axis1=1, axis2=2))
-
 draws = {
     "plain QR": Q,
     "QR with signs": Q * signs[:, None, :],
-    "this library": haar_frames(n_samples, d, d, generator).cpu().numpy(),
-    "SciPy": stats.ortho_group.rvs(d, size=n_samples, random_state=rng),
+    "this library": haar_frames(n_samples, 6, 6, generator).cpu().numpy(),
+    "SciPy": stats.ortho_group.rvs(6, n_samples, random_state=chapter.random),
 }
+fixed = stats.ortho_group.rvs(6, random_state=chapter.random)
 
-# %% tags=["hide-input"]
+
+def averages(sampler):  # under the Haar measure, all three are 0
+    U = draws[sampler]
+    each = {"entry": U[:, 0, 0], "trace": U.trace(0, 1, 2), "det": np.linalg.det(U)}
+    return {name: values.mean() for name, values in each.items()}
+
+
+chapter.sweep(averages, sampler=draws).round(2)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 statistics = {
     "top-left entry": (lambda U: U[:, 0, 0], np.linspace(-1, 1, 31)),
-    "trace": (lambda U: np.einsum("nii->n", U), np.linspace(-4, 4, 33)),
+    "trace": (lambda U: U.trace(0, 1, 2), np.linspace(-4, 4, 33)),
 }
 figure, axes = plots.panels(2, height=2.8)
 rows = []
@@ -114,43 +106,41 @@ for panel, (statistic, (of, edges)) in zip(axes, statistics.items(), strict=True
         rows += [(statistic, sampler, *pair) for pair in zip(edges, density, strict=False)]
     panel.set(xlabel=statistic, ylabel="density")
 axes[0].legend()
-positive = {name: Estimate.mean(np.linalg.det(U) > 0) for name, U in draws.items()}
 chapter.figure(
     figure,
     "sampler",
-    caption=f"{n_samples:,} orthogonal matrices of size {d} from each sampler. The library's agree "
-    "with SciPy's. Plain QR gives perfectly orthogonal matrices with the wrong law: "
-    f"{np.mean(Q[:, 0, 0] < 0):.0%} of its top-left entries are negative, and "
-    f"{positive['plain QR'].value:.0%} of its determinants are positive. Both should be half.",
-    alt="Two pairs of histograms. Those of plain QR are pushed to the left of the correct ones.",
+    caption=f"Two statistics of {n_samples:,} orthogonal matrices of size 6 from each sampler.",
+    alt="Histograms of an entry and of the trace, for three samplers.",
     data=pd.DataFrame(rows, columns=["statistic", "sampler", "bin_start", "density"]),
 )
 
 
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 def tails_of(U):
-    found = [tail(of(U), edges).value for of, edges in statistics.values()]
-    return Estimate.frequency(np.concatenate(found) * len(U), len(U))
+    hits = [(of(U)[:, None] >= edges).sum(axis=0) for of, edges in statistics.values()]
+    return Estimate.frequency(np.concatenate(hits), len(U))
 
 
-ours, fixed = draws["this library"], stats.ortho_group.rvs(d, random_state=rng)
-candidates = [ours, fixed @ ours, ours @ fixed, draws["QR with signs"]]
-gaps = [tails_of(U) - tails_of(draws["SciPy"]) for U in candidates]
-# SciPy uses the same recipe, so the entry's closed-form law is the independent reference.
-cuts = np.linspace(-0.9, 0.9, 19)
-entry_law = stats.beta.sf((1 + cuts) / 2, (d - 1) / 2, (d - 1) / 2)
-entry_tail = tail(ours[:, 0, 0], cuts)
+def haar_test(U):
+    gaps = [tails_of(V) - tails_of(draws["SciPy"]) for V in (U, fixed @ U, U @ fixed)]
+    # SciPy uses the same recipe, so the entry's closed-form law is the independent reference.
+    law = stats.beta.sf((1 + statistics["top-left entry"][1]) / 2, 2.5, 2.5)
+    gaps += [tails_of(U)[: len(law)] - Estimate(law), Estimate.mean((np.linalg.det(U) > 0) - 0.5)]
+    return every(agrees(g, 0, within=0.04) for g in gaps), max(np.abs(g.value).max() for g in gaps)
+
+
+tests = {sampler: haar_test(draws[sampler]) for sampler in draws if sampler != "SciPy"}
 chapter.claim(
     "definition-15",
     "Definition 15",
     "The sampler's law is the Haar measure: a fixed rotation on either side leaves it unchanged.",
-    check=every([agrees(gap, 0, within=0.04) for gap in gaps])
-    & agrees(entry_tail, entry_law, within=0.04)
-    & agrees(positive["this library"], 0.5, within=0.04),
-    evidence=f"In {n_samples:,} draws, turned or not, the distribution functions of an entry and of "
-    f"the trace are within {max(np.abs(gap.value).max() for gap in gaps):.3f} of SciPy's (plain QR: "
-    f"{np.abs((tails_of(Q) - tails_of(draws['SciPy'])).value).max():.2f}). The entry's is within "
-    f"{np.abs(entry_tail.value - entry_law).max():.3f} of its closed form, and a share of "
-    f"{positive['this library']:.3f} have determinant 1.",
+    check=tests["this library"][0] & tests["QR with signs"][0],
+    evidence=f"In {n_samples:,} draws, turned or not, we compare the laws of an entry and of the "
+    "trace with SciPy's, and those of an entry and of the determinant with their closed forms. The "
+    "largest gap in probability is "
+    + ", ".join(f"{gap:.3f} for {sampler}" for sampler, (_, gap) in tests.items())
+    + ".",
+    control=("plain QR", tests["plain QR"][0]),
 )
 
 # %% [markdown]
@@ -176,6 +166,23 @@ chapter.claim(
 
 
 # %%
+def over_rotations(function, d, n_columns):
+    """Apply `function` to batches of Haar columns, and join its results by name."""
+    batch, parts = max(1, 2**20 // (d * n_columns)), defaultdict(list)
+    for start in range(0, n_samples, batch):
+        n = min(batch, n_samples - start)
+        frames = haar_frames(n, d, n_columns, generator, torch.float32)
+        for name, values in function(frames).items():
+            parts[name].append(values.cpu().numpy().copy())
+    return {name: np.concatenate(values) for name, values in parts.items()}
+
+
+def tail(samples, levels):
+    """How often the samples reach each level."""
+    return Estimate.frequency((samples[:, None] >= levels).sum(axis=0), len(samples))
+
+
+# %%
 def deviations(U):
     """(f - E f) / L for three functions of a batch of d × d matrices."""
     d = U.shape[-1]
@@ -186,89 +193,106 @@ def deviations(U):
         "entry": U[:, 0, 0],
         "trace": torch.einsum("nii->n", U) / d**0.5,
         "overlap": (overlap + (d // 2) / d) / 2**0.5,
+        "determinant": torch.linalg.slogdet(U).sign,  # only to tell the pieces apart
     }
 
 
-# %% tags=["hide-input"]
-PIECES = {"rotations": 1, "reflections": -1}
-strays = {}
+PIECES, strays = {"rotations": 1, "reflections": -1}, {}
 for d in group_dims:
-    found = measure(lambda U: deviations(U) | {"sign": torch.linalg.slogdet(U).sign}, d, d)
-    sign = found.pop("sign")
-    for function, values in found.items():
-        strays |= {(d, function, piece): values[sign == s] for piece, s in PIECES.items()}
+    found = over_rotations(deviations, d, n_columns=d)
+    determinant = found.pop("determinant")
+    for function, t in found.items():
+        for piece, sign in PIECES.items():
+            strays[d, function, piece] = d**0.5 * t[determinant == sign]
 
+
+def trace_tail(piece, d):
+    levels = np.linspace(0, 3, 13)  # in the lemma's unit, L/√d
+    return {"level": levels, "chance": tail(strays[d, "trace", piece], levels)}
+
+
+lipschitz = chapter.sweep(trace_tail, piece=PIECES, d=group_dims)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+lipschitz["gaussian"] = stats.norm.sf(lipschitz.level)
 figure, axes = plots.panels(2, height=3, sharey=True)
-levels, rows = np.linspace(0, 3, 13), []
-for panel, piece in zip(axes, PIECES, strict=True):
-    panel.set(yscale="log", xlabel="deviation t, in units of L/√d", title=f"the trace of {piece}")
-    panel.set(ylabel="chance of exceeding t")
-    for d, color in zip(group_dims, plots.ordered_colors(len(group_dims)), strict=True):
-        chance = tail(d**0.5 * strays[d, "trace", piece], levels)
-        plots.curve(panel, levels, chance, f"d = {d}", color=color, markersize=3)
-        rows.append(rows_of(chance, piece=piece, d=d, level=levels))
-    panel.plot(levels, stats.norm.sf(levels), "--", color="black", linewidth=1, label="Gaussian")
+for panel, (piece, rows) in zip(axes, lipschitz.groupby("piece", sort=False), strict=True):
+    panel.set(yscale="log", title=f"the trace of {piece}", ylabel="chance of exceeding t")
+    panel.set(xlabel="deviation t, in units of L/√d")
+    plots.curves(panel, rows, "level", "chance", by="d", label="d = {}", markersize=3)
+    panel.plot("level", "gaussian", "k--", data=rows.sort_values("level"), lw=1, label="Gaussian")
 axes[0].legend()
 chapter.figure(
     figure,
     "lipschitz",
-    caption="Measured in the lemma's unit, the tails settle on one Gaussian curve as $d$ grows, on "
-    f"both pieces. {n_samples:,} matrices a size, split by determinant. Bands are 95% intervals, "
-    "and a triangle is the upper limit of a level that no draw reached.",
-    alt="Tail probabilities for several sizes, which lie nearly on top of one another.",
-    data=pd.concat(rows),
+    caption=f"Tails of the trace in the lemma's unit, from {n_samples:,} matrices a size, split by "
+    "determinant. Bands are 95% intervals, and a triangle is the upper limit of a level that no "
+    "draw reached.",
+    alt="Tail probabilities for several sizes, beside the tail of a standard Gaussian.",
+    data=lipschitz,
 )
 
 # %% [markdown]
 # ### Testing a bound whose constant is unknown
 #
 # Any one experiment obeys the lemma if $c$ is small enough. What the lemma really says is that *one*
-# $c$ serves every $d$. So we find the largest $c$ that fits the smaller half of the sizes, halve it to
-# leave some room, and ask whether the bound then holds for the larger half. It is compared at the
-# deviations where it promises chances of 0.3, 0.1, 0.03 and 0.01. Every tail bound below gets this
-# test.
+# $c$ serves every $d$. Every tail bound in this chapter gets the same test of that.
+#
+# 1. Turn each draw's deviation $t$ into the *exponent* $s$ that the bound gives it, here
+#    $s = d\,t^2/L^2$. The bound now reads $\mathbb P(s \ge \ell) \le C e^{-c\ell}$.
+# 2. Find the largest $c$ that fits the smaller half of the sizes, and halve it to leave some room.
+# 3. On the larger half, count how often $s$ passes the levels $\ell$ at which the bound promises
+#    chances of 0.3, 0.1, 0.03 and 0.01.
+#
+# A test that anything passes is worthless, so we also give it a wrong bound, as a *control*.
 
-# %% tags=["hide-input"]
-CHANCES = np.array([0.3, 0.1, 0.03, 0.01])
 
-
-def fit_and_test(exponents, prefactor):
-    """Test P(s ≥ level) ≤ prefactor·exp(-c·level), for samples s of the bound's exponent.
-
-    Keys start with d. Returns the check, the constant tested, and a sentence of evidence.
-    """
+# %%
+def held_out(exponents, prefactor=2, fit_down_to=0.01):
+    """`exponents` holds samples of s for several cases, whose keys start with d."""
     sizes = sorted({key[0] for key in exponents})
-    small, large = sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]
-    fitted, held_out = (
-        [s for key, s in exponents.items() if key[0] in part] for part in (small, large)
+    small = sizes[: len(sizes) // 2]
+    promised = np.array([0.3, 0.1, 0.03, 0.01])
+    fitted = promised[promised >= fit_down_to]
+    largest_c = 1 / max(
+        np.max(np.quantile(s, 1 - fitted) / np.log(prefactor / fitted))
+        for key, s in exponents.items()
+        if key[0] in small
     )
-    logs = np.log(prefactor / CHANCES)
-    best = [
-        1 / max((np.quantile(s, 1 - CHANCES) / logs).max() for s in part)
-        for part in (fitted, held_out)
-    ]
-    c = best[0] / 2
-    check = every([at_most(tail(s, logs / c), CHANCES) for s in held_out])
-    sentence = (
-        f"the largest $c$ that fits is {best[0]:.2f} for $d \\le {small[-1]}$, and {best[1]:.2f} "
-        f"for the {len(held_out)} held-out cases, which reach $d = {large[-1]}$"
-    )
-    return check, c, sentence
+    c = largest_c / 2
+
+    def test(case):
+        chance = tail(exponents[case], np.log(prefactor / promised) / c)
+        return {"d": case[0], "c": c, "promised": promised, "chance": chance}
+
+    return chapter.sweep(test, case=[key for key in exponents if key[0] not in small])
 
 
-exponents = {key: key[0] * np.maximum(t, 0) ** 2 for key, t in strays.items()}
-check, _, sentence = fit_and_test(exponents, prefactor=1)
-control, _, _ = fit_and_test({key: key[0] * s for key, s in exponents.items()}, prefactor=1)
+exponents = {key: np.maximum(t, 0) ** 2 for key, t in strays.items()}
+lemma_16 = held_out(exponents, prefactor=1)
+with_d_squared = held_out({key: key[0] * s for key, s in exponents.items()}, 1)
+lemma_16[["case", "c", "promised", "chance"]].head(4)
+
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+def tail_verdict(table, cases, wrong, wrong_table):
+    """A claim's check, evidence and control, from two tables of `held_out`."""
+    check, control = (at_most(Estimate.read(t, "chance"), t.promised) for t in (table, wrong_table))
+    worst, broken = (t.chance[t.promised == 0.01].max() for t in (table, wrong_table))
+    evidence = (
+        f"For {cases}, with {n_samples:,} draws a size, the test takes $c = {table.c[0]:.2f}$ to "
+        f"{table.case.nunique()} held-out cases, up to $d = {table.d.max()}$. Where a chance of 0.01 "
+        f"is promised, the worst is {worst:.2g}, and the control's worst is {broken:.2g}."
+    )
+    return {"check": check, "evidence": evidence, "control": (wrong, control)}
+
+
 chapter.claim(
     "lemma-16",
     "Lemma 16",
     r"On either piece of $\mathbb O(d)$, a Lipschitz function has Gaussian tails of width "
     r"$L/\sqrt d$.",
-    check=check,
-    evidence=f"For three functions on both pieces, with {n_samples:,} matrices a size, {sentence}. "
-    "As a control, the same test "
-    f"{'rejects' if control.passed is False else 'does not reject'} the false bound that has $d^2$ "
-    "in place of $d$.",
+    **tail_verdict(lemma_16, "three functions on both pieces", "a width of $L/d$", with_d_squared),
 )
 
 # %% [markdown]
@@ -285,53 +309,77 @@ chapter.claim(
 # In two dimensions there is only one plane. Rotations of it commute, so the skew part
 # $(B - B^\top)/2$, itself a multiple of a quarter turn, survives every one of them. A reflection
 # reverses its sign.
+#
+# We average what is left after taking away the lemma's value, for a triangular $B$ of norm 1.
 
-# %% tags=["hide-input"]
-figure, axes = plots.panels(height=3)
-checks, worst, rows = defaultdict(list), defaultdict(float), []
-for d, color in zip((2, 3, 6), plots.COLORS, strict=False):
+# %%
+leftovers, skews = {}, {}
+for d in (2, 3, 6):
     B = np.triu(np.ones((d, d))) / np.sqrt(d * (d + 1) / 2)
     U = haar_frames(n_samples, d, d, generator).cpu().numpy()
-    for (piece, s), line in zip(PIECES.items(), ("-", "--"), strict=True):
-        part = U[np.linalg.det(U) * s > 0]
-        leftover = part @ B @ part.swapaxes(1, 2) - np.trace(B) / d * np.eye(d)
-        mean, expected = Estimate.mean(leftover), s * (B - B.T) / 2 * (d == 2)
-        checks[d == 2].append(agrees(mean, expected, within=0.03))
-        worst[d == 2] = max(worst[d == 2], np.abs(mean.value - expected).max())
-        if d == 2:
-            survivor = mean[0, 1]
-            checks[True].append(at_least(Estimate.mean(s * leftover[:, 0, 1]), 0.03))
-        n = np.unique(np.geomspace(1, len(part), 40).round().astype(int))
-        distance = np.linalg.norm(leftover.cumsum(axis=0)[n - 1], axis=(1, 2)) / n
-        axes.loglog(n, distance, line, color=color, label=f"d = {d}" if s > 0 else None)
-        rows.append(pd.DataFrame({"d": d, "piece": piece, "n": n, "distance": distance}))
-axes.set(xlabel="matrices averaged, n", ylabel="distance from (Tr B / d) I")
+    for piece, sign in PIECES.items():
+        part = U[np.linalg.det(U) * sign > 0]
+        leftovers[d, piece] = part @ B @ part.mT - np.trace(B) / d * np.eye(d)
+    skews[d] = (B - B.T) / 2
+
+
+def running_average(d, piece):
+    sums = leftovers[d, piece].cumsum(axis=0)
+    n = np.unique(np.geomspace(1, len(sums), 40).round().astype(int))
+    return {"n": n, "distance": np.linalg.norm(sums[n - 1], axis=(1, 2)) / n}
+
+
+running = chapter.sweep(running_average, d=skews, piece=PIECES)
+running.groupby(["d", "piece"]).last().round(3)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+figure, axes = plots.panels(height=3)
+axes.set(xscale="log", yscale="log", xlabel="matrices averaged, n")
+axes.set(ylabel="distance from (Tr B / d) I")
+for piece, line, label in [("rotations", "-", "d = {}"), ("reflections", "--", "_")]:
+    rows = running[running.piece == piece]
+    plots.curves(axes, rows, "n", "distance", by="d", label=label, marker=None, linestyle=line)
 axes.legend()
 chapter.figure(
     figure,
     "average",
-    caption=r"One running average of $UBU^\top$ over rotations (solid) and one over reflections "
-    r"(dashed), for a triangular $B$ of norm 1. From $d = 3$ on, the distance to the lemma's value "
-    r"falls like $1/\sqrt n$, as sampling error does. At $d = 2$ it stalls.",
-    alt="On logarithmic axes, four jagged lines fall steadily and the two for d = 2 level off.",
-    data=pd.concat(rows),
+    caption=r"The distance from the lemma's value of one running average of $UBU^\top$ over "
+    r"rotations (solid), and one over reflections (dashed). Sampling error falls like $1/\sqrt n$.",
+    alt="Six jagged lines of distance against the number of matrices, on logarithmic axes.",
+    data=running,
 )
+
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+def mean_test(sizes, skew_signs=(0, 0)):
+    """Whether, on each piece, the mean leftover is this multiple of B's skew part."""
+    gaps = [
+        Estimate.mean(leftovers[d, piece] - sign * skews[d])
+        for d in sizes
+        for piece, sign in zip(PIECES, skew_signs, strict=True)
+    ]
+    return every(agrees(g, 0, within=0.03) for g in gaps), max(np.abs(g.value).max() for g in gaps)
+
+
+(holds, gap), (in_plane, plane_gap) = mean_test([3, 6]), mean_test([2])
 chapter.claim(
     "lemma-17",
     "Lemma 17",
     r"For $d \ge 3$, the mean of $UBU^\top$ on either piece is $(\operatorname{Tr} B/d)\,I$.",
-    check=every(checks[False]),
+    check=holds,
     evidence=f"For $d$ = 3 and 6, with {n_samples:,} matrices split between the pieces, no entry of "
-    f"the average is off by more than {worst[False]:.4f}.",
+    f"the average is off by more than {gap:.4f}.",
+    control=("$d = 2$", in_plane),
 )
+holds, gap = mean_test([2], skew_signs=(1, -1))
 chapter.claim(
     "lemma-17-plane",
     "Lemma 17, its condition",
     r"The condition $d \ge 3$ is needed: at $d = 2$ the skew part of $B$ survives.",
-    check=every(checks[True]),
-    evidence=f"Over reflections of the plane an off-diagonal entry averages {survivor:.3f}, where "
-    f"the formula would give 0. Adding plus or minus the skew part accounts for every entry on both "
-    f"pieces, to within {worst[True]:.4f}.",
+    check=holds,
+    evidence=f"In the plane the lemma's formula is off by {plane_gap:.3f}. Adding the skew part for "
+    f"rotations, and subtracting it for reflections, leaves at most {gap:.4f} in any entry.",
+    control=("the skew part added on both pieces", mean_test([2], skew_signs=(1, 1))[0]),
 )
 
 # %% [markdown]
@@ -369,92 +417,94 @@ def matrices(d):
     }
 
 
-def centred_form(A, columns, cosine):
-    """Lemma 19's variable, when v₁·v₂ is `cosine`."""
-    first, across = columns.unbind(dim=2)
-    second = cosine * first + (1 - cosine**2) ** 0.5 * across
-    return ((first @ A) * second).sum(dim=1) - cosine * A.trace() / len(A)
-
-
-# %% tags=["hide-input"]
 def on_device(named):
-    return {
-        k: torch.tensor(v, dtype=torch.float32, device=chapter.device) for k, v in named.items()
-    }
+    options = {"dtype": torch.float32, "device": chapter.device}
+    return {name: torch.tensor(array, **options) for name, array in named.items()}
 
 
-def hanson_wright(t, d, frobenius, operator):
-    return np.minimum((d * t / frobenius) ** 2, d * t / operator)
+def centred_forms(columns, named):
+    """Lemma 19's variable for each A and v₁·v₂. A cosine of 1 is Lemma 18."""
+    first, across = columns.unbind(dim=2)
+    found = {}
+    for name, A in named.items():
+        turned = first @ A
+        along = (turned * first).sum(dim=1) - A.trace() / len(A)
+        aside = (turned * across).sum(dim=1)
+        for cosine in (1.0, 0.6, 0.0):
+            found[name, cosine] = cosine * along + (1 - cosine**2) ** 0.5 * aside
+    return found
 
 
-COSINES = (1.0, 0.6, 0.0)  # the first is Lemma 18
-scaled, exponents, variance_ratios = {}, {}, []
+widths, exponents = {}, {}  # each deviation in units of ‖A‖_F / d, and its exponent
 for d in dims:
-    tensors = on_device(matrices(d))
-    found = measure(
-        lambda columns, tensors=tensors: {
-            (name, cosine): centred_form(A, columns, cosine)
-            for name, A in tensors.items()
-            for cosine in COSINES
-        },
-        d,
-        columns=2,
-    )
-    for name, A in matrices(d).items():
-        norms = np.linalg.norm(A), np.linalg.norm(A, 2)
-        for cosine in COSINES:
-            t = np.abs(found[name, cosine])
-            scaled[d, name, cosine] = d * t / norms[0]
-            exponents[d, name, cosine] = hanson_wright(t, d, *norms)
-            variance_ratios.append(t**2 / bilinear_variance(A, 1, cosine**2))
+    named = matrices(d)
+    norms = {name: (norm(A), norm(A, 2)) for name, A in named.items()}
+    found = over_rotations(partial(centred_forms, named=on_device(named)), d, 2)
+    for (name, cosine), t in found.items():
+        gaussian, exponential = (d * np.abs(t) / size for size in norms[name])
+        widths[d, name, cosine] = gaussian
+        exponents[d, name, cosine] = np.minimum(gaussian**2, exponential)
 
-figure, axes = plots.panels(4, height=2.6, sharey=True)
-shown = {
-    ("rank d/2", 1.0): "Lemma 18, A of rank d/2",
-    ("rank 1", 1.0): "Lemma 18, A of rank 1",
-    ("rank d/2", 0.0): "Lemma 19, A of rank d/2",
-    ("rank 1", 0.0): "Lemma 19, A of rank 1",
-}
-rows = []
-for panel, ((name, cosine), title) in zip(axes, shown.items(), strict=True):
-    reach = np.quantile(scaled[dims[-1], name, cosine], 1 - 15 / n_samples)
+# %% [markdown]
+# These lemmas are about the *shape* of a tail, and a constant fitted on the whole of it would hide
+# a wrong shape. So we fit $c$ only down to a chance of 0.1, and the test must reach further out as
+# well as to larger $d$. The control keeps the Gaussian term alone.
+
+
+# %%
+def shape_test(cosines):
+    cases = [key for key in exponents if key[2] in cosines]
+    stated = held_out({key: exponents[key] for key in cases}, fit_down_to=0.1)
+    gaussian = held_out({key: widths[key] ** 2 for key in cases}, fit_down_to=0.1)
+    return stated, gaussian
+
+
+lemma_18, gaussian_18 = shape_test([1.0])
+lemma_19, gaussian_19 = shape_test([0.6, 0.0])
+
+
+def form_tail(cosine, matrix, d):
+    reach = np.quantile(widths[dims[-1], matrix, cosine], 1 - 15 / n_samples)
     levels = np.linspace(0, reach, 15)
-    panel.set(yscale="log", title=title, ylabel="chance of exceeding t")
-    panel.set(xlabel=r"deviation t, in units of $\|A\|_F\,/\,d$")
-    for d, color in zip(dims, plots.ordered_colors(len(dims)), strict=True):
-        chance = tail(scaled[d, name, cosine], levels)
-        plots.curve(panel, levels, chance, f"d = {d}", color=color, markersize=3)
-        rows.append(rows_of(chance, matrix=name, cosine=cosine, d=d, level=levels))
-axes[0].set(ylim=(1 / n_samples, 1.5))
+    return {"level": levels, "chance": tail(widths[d, matrix, cosine], levels)}
+
+
+regimes = chapter.sweep(form_tail, cosine=[1, 0], matrix=["rank d/2", "rank 1"], d=dims)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+figure, axes = plots.panels(4, height=2.6, sharey=True)
+cases = regimes.groupby(["cosine", "matrix"], sort=False)
+for panel, ((cosine, matrix), rows) in zip(axes, cases, strict=True):
+    panel.set(yscale="log", title=f"Lemma {18 if cosine else 19}, A of {matrix}")
+    panel.set(xlabel=r"deviation t, in units of $\|A\|_F\,/\,d$", ylabel="chance of exceeding t")
+    plots.curves(panel, rows, "level", "chance", by="d", label="d = {}", markersize=3)
 axes[0].legend()
 chapter.figure(
     figure,
     "regimes",
-    caption="On a logarithmic scale a Gaussian tail bends like a parabola (rank $d/2$), and an "
-    "exponential tail runs straight (rank 1). Both settle as $d$ grows; at small $d$ they end early, "
-    r"since $|v^\top A v| \le \|A\|$. For Lemma 19, $v_1$ and $v_2$ are orthogonal. "
-    f"{n_samples:,} draws a curve, with 95% bands; triangles are upper limits.",
-    alt="Four panels of tail probabilities. Two bend downwards and two are nearly straight.",
-    data=pd.concat(rows),
+    caption="On a logarithmic scale a Gaussian tail bends like a parabola, and an exponential tail "
+    r"runs straight. At small $d$ a tail must end early, since $|v^\top A v| \le \|A\|$. For Lemma 19, "
+    f"$v_1$ and $v_2$ are orthogonal. {n_samples:,} draws a curve, with 95% bands; triangles are "
+    "upper limits.",
+    alt="Four panels of tail probabilities, each with a curve for every dimension.",
+    data=regimes,
 )
 
-check, _, sentence = fit_and_test({k: s for k, s in exponents.items() if k[2] == 1}, prefactor=2)
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 chapter.claim(
     "lemma-18",
     "Lemma 18",
     "A quadratic form on the sphere has a Gaussian tail near its mean and an exponential one far "
     "from it.",
-    check=check,
-    evidence=f"For three matrices, with {n_samples:,} vectors a size, {sentence}.",
+    **tail_verdict(lemma_18, "three matrices", "the Gaussian term alone", gaussian_18),
 )
-check, _, sentence = fit_and_test({k: s for k, s in exponents.items() if k[2] < 1}, prefactor=2)
 chapter.claim(
     "lemma-19",
     "Lemma 19",
-    "A bilinear form in two vectors turned by the same Haar matrix has the same tails.",
-    check=check,
-    evidence=f"For three matrices and two angles, with $C = 2$ and {n_samples:,} draws a size, "
-    f"{sentence}.",
+    "A bilinear form in two vectors turned by the same Haar matrix has the same tails (with $C = 2$).",
+    **tail_verdict(
+        lemma_19, "three matrices at two angles", "the Gaussian term alone", gaussian_19
+    ),
 )
 
 # %% [markdown]
@@ -468,15 +518,26 @@ chapter.claim(
 # average does not fluctuate at all, so a $W$ close to a multiple of $I$ is far steadier than
 # $\|W\|_F$ suggests.
 
-# %% tags=["hide-input"]
-ratios = Estimate.mean(variance_ratios, axis=1)
+
+# %%
+def ratio(case):  # measured variance ÷ the formula
+    d, name, cosine = case
+    A = matrices(d)[name]
+    t = widths[case] * norm(A) / d
+    return Estimate.mean(t**2 / bilinear_variance(A, 1, cosine**2))
+
+
+variances = chapter.sweep(ratio, case=widths)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+ratios = Estimate.read(variances, "ratio")
 chapter.claim(
     "exact-variance",
     "This book",
     "The variance of the form in Lemmas 18 and 19 is given exactly by a formula in $d$, the "
     "symmetric and skew parts of $A$, and the angle between the vectors.",
     check=agrees(ratios, 1, within=0.2),
-    evidence=f"Over {len(variance_ratios)} cases of {n_samples:,} draws, measured variance ÷ formula "
+    evidence=f"Over {len(variances)} cases of {n_samples:,} draws, measured variance ÷ formula "
     f"runs from {ratios[ratios.value.argmin()]:.3f} to {ratios[ratios.value.argmax()]:.3f}.",
 )
 
@@ -509,82 +570,103 @@ chapter.claim(
 
 
 # %%
-def four_terms(own, rival, z, z_query, W):
-    lead, noise = (rival - own) @ W, z @ W
-    pairs = [(lead, own), (lead, z_query), (noise, own), (noise, z_query)]
-    return torch.stack([(a * b).sum(dim=1) for a, b in pairs], dim=1)
-
-
-# %% tags=["hide-input"]
-def all_cases(columns, spectra, weights):
+def four_terms(columns, spectra, weights):
+    """X₁ to X₄ as [draw, term], for each spectrum and each W."""
     n, d, _ = columns.shape
     z, z_query = torch.randn(2, n, d, generator=generator, device=columns.device)
+    found = {}
     for shape, spectrum in spectra.items():
         rows_of_U = haar_frames(n, len(spectrum), 2, generator, torch.float32)
         # Two centres span a plane. QR gives their coordinates in it, and V turns it.
         in_plane = torch.linalg.qr(spectrum[:, None] * rows_of_U).R
         own, rival = (columns @ in_plane).unbind(dim=2)
         for name, W in weights.items():
-            yield (shape, name), four_terms(own, rival, z, z_query, W)
+            lead, noise = (rival - own) @ W, z @ W
+            pairs = [(lead, own), (lead, z_query), (noise, own), (noise, z_query)]
+            found[shape, name] = torch.stack([(a * b).sum(1) for a, b in pairs], dim=1)
+    return found
 
 
-exponents = [{}, {}, {}, {}]
+def term_exponents(terms, W, K, top):
+    """The lemma's exponents as [term, draw], where λ₁ = top and F = K."""
+    d, frobenius = len(W), norm(W)
+    dt = d * np.maximum(terms[:, 0] + np.trace(W) / d, 0) / top**2
+    # Keeping only the largest of the first line's terms makes the test stricter.
+    first = [(dt / frobenius) ** 2, dt / norm(W, 2), K * (dt / np.trace(W)) ** 2]
+    scales = frobenius * np.array([top / d**0.5, top / d**0.5, 1])
+    return np.vstack([np.min(first, axis=0), (np.abs(terms[:, 1:]) / scales).T])
+
+
+# %% [markdown]
+# We take $K = d/8$ classes with $F = K$, two spectra and two matrices $W$. Each control is a
+# tempting shortcut. For $X_1$ it puts a centre's mean squared length, 1, in place of $\lambda_1^2$.
+# For the others it puts the operator norm of $W$ in place of the Frobenius norm.
+
+# %%
+stated, tempting = {}, {}
 for d in dims:
     K = max(3, d // 8)
     spectra = {
         "isotropic": icl.flat_spectrum(K, K, energy=K),
         "spiked": icl.spiked_spectrum(K, min(stable_rank, K), energy=K),
     }
-    weights = {
-        "identity plus noise": np.eye(d) + rng.normal(size=(d, d)) / d**0.5,
-        "rank 1": matrices(d)["rank 1"],
-    }
-    inputs = on_device(spectra), on_device(weights)
-    found = measure(lambda columns, inputs=inputs: dict(all_cases(columns, *inputs)), d, 2)
-    for name, W in weights.items():
-        frobenius, operator = np.linalg.norm(W), np.linalg.norm(W, 2)
-        for shape, spectrum in spectra.items():
-            terms, top = found[shape, name].T, spectrum[0]
-            t = np.maximum(terms[0] + np.trace(W) / d, 0) / top**2
-            # Keeping only the larger of the first line's two terms makes the test stricter.
-            from_U = K * (d * t / np.trace(W)) ** 2
-            first = np.minimum(hanson_wright(t, d, frobenius, operator), from_U)
-            others = np.abs(terms[1:]) / frobenius * [[d**0.5 / top], [d**0.5 / top], [1]]
-            for store, s in zip(exponents, [first, *others], strict=True):
-                store[d, shape, name] = s.astype(np.float32)
+    noise = chapter.random.normal(size=(d, d)) / d**0.5
+    weights = {"I + noise": np.eye(d) + noise, "rank 1": matrices(d)["rank 1"]}
+    draw = partial(four_terms, spectra=on_device(spectra), weights=on_device(weights))
+    for (shape, name), terms in over_rotations(draw, d, 2).items():
+        W, case = weights[name], (d, shape, name)
+        stated[case] = term_exponents(terms, W, K, top=spectra[shape][0])
+        tempting[case] = stated[case] * norm(W) / norm(W, 2)
+        tempting[case][0] = term_exponents(terms, W, K, top=1)[0]
 
+PREFACTORS = {1: 1, 2: 2, 3: 2, 4: 2}
+
+
+def term_test(term, exponents):
+    return held_out({k: s[term - 1] for k, s in exponents.items()}, PREFACTORS[term])
+
+
+def term_tail(term, case):
+    chance = np.geomspace(0.3, 0.01, 12)
+    exponent = np.quantile(stated[case][term - 1], 1 - chance)
+    bound = np.log(PREFACTORS[term] / chance) / lemma_20[term].c[0]
+    return {"chance": chance, "exponent": exponent, "bound": bound}
+
+
+lemma_20 = {term: term_test(term, stated) for term in PREFACTORS}
+shortcuts = {term: term_test(term, tempting) for term in PREFACTORS}
+term_tails = chapter.sweep(term_tail, term=PREFACTORS, case=stated)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 TERMS = ("centres × centre", "centres × query noise", "example noise × centre", "noise × noise")
-PREFACTORS = (1, 2, 2, 2)
-tests = [fit_and_test(*pair) for pair in zip(exponents, PREFACTORS, strict=True)]
-
+term_tails[["d", "spectrum", "weight"]] = pd.DataFrame(term_tails.case.tolist())
 figure, axes = plots.panels(4, height=2.6, sharey=True)
-chances, rows = np.geomspace(0.3, CHANCES[-1], 12), []
-for i, panel in enumerate(axes):
-    for (d, shape, name), s in exponents[i].items():
-        levels, color = np.quantile(s, 1 - chances), plots.COLORS[shape == "spiked"]
-        first_of_kind = d == dims[0] and name == "rank 1"
-        panel.loglog(levels, chances, color=color, lw=1, label=shape if first_of_kind else None)
-        rows += [(i + 1, d, shape, name, *pair) for pair in zip(levels, chances, strict=True)]
-    bound = np.log(PREFACTORS[i] / chances) / tests[i][1]
-    panel.loglog(bound, chances, "--", color="black", label="bound, with our c")
-    panel.set(title=f"$X_{i + 1}$: {TERMS[i]}", ylabel="chance of exceeding t")
-    panel.set(xlabel="deviation t, on the bound's scale")
-    panel.set(xlim=(1e-3 if i == 0 else 0.02, 3 * bound.max()))
+for panel, (term, own) in zip(axes, term_tails.groupby("term"), strict=True):
+    for (d, shape, name), rows in own.groupby("case"):
+        label = shape if (d, name) == (dims[0], "rank 1") else None
+        color = plots.COLORS[shape == "spiked"]
+        panel.loglog(rows.exponent, rows.chance, color=color, lw=1, label=label)
+    panel.loglog(rows.bound, rows.chance, "k--", label="bound, with our c")
+    panel.set(title=f"$X_{term}$: {TERMS[term - 1]}", ylabel="chance of exceeding t")
+    panel.set(xlabel="deviation t, as the lemma's exponent")
+    panel.xaxis.set_major_formatter("{x:g}")
+    panel.xaxis.set_minor_formatter(
+        lambda x, _, term=term: f"{x:g}" * (term > 1 and f"{x:e}"[0] in "25")
+    )
 axes[3].legend(loc="lower left")
 chapter.figure(
     figure,
     "four-terms",
-    caption=f"The tails of the four terms for $d$ from {dims[0]} to {dims[-1]}, $K$ from "
-    f"{max(3, dims[0] // 8)} to {K}, and two matrices $W$. Each $t$ is shown as the exponent that the "
-    "lemma gives it when $c = 1$. A curve to the left of the dashed line "
-    "obeys the bound, whose constant is ours and not the paper's. Isotropic spectra keep a fixed distance from it. "
-    f"Spiked ones (stable rank {stable_rank:g}) fan out to the left, one curve for each $K$. In $X_4$, which has "
-    f"no centre, the two kinds coincide. {n_samples:,} draws a curve; the lowest chance is known to "
-    f"±{1.96 / np.sqrt(n_samples * CHANCES[-1]):.0%} of itself (95%).",
-    alt="Four panels of falling curves, all to the left of a dashed bound.",
-    data=pd.DataFrame(rows, columns=["term", "d", "spectrum", "weight", "exponent", "chance"]),
+    caption=f"The tails of the four terms, with a curve for each $d$ from {dims[0]} to {dims[-1]}, "
+    f"each $W$ and each spectrum (the spiked one has stable rank {stable_rank:g}). A curve to the "
+    "left of the dashed line obeys the bound, whose constant is ours and not the paper's. "
+    f"{n_samples:,} draws a curve; the lowest chance is known to "
+    f"±{1.96 / np.sqrt(n_samples * 0.01):.0%} of itself (95%).",
+    alt="Four panels of falling curves, each with a dashed bound.",
+    data=term_tails.drop(columns="case"),
 )
 
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 statements = (
     r"$(\mu_k - \mu_{k^*})^\top W \mu_{k^*}$ exceeds its mean by little, on a scale set by "
     r"$\lambda_1^2$.",
@@ -592,14 +674,10 @@ statements = (
     r"$z^\top W \mu_{k^*}$ has an exponential tail of scale $\lambda_1 \|W\|_F/\sqrt d$.",
     r"$z^\top W z'$ has an exponential tail of scale $\|W\|_F$.",
 )
-for i, (statement, (check, _, sentence)) in enumerate(zip(statements, tests, strict=True), 1):
-    chapter.claim(
-        f"lemma-20-{i}",
-        f"Lemma 20({i})",
-        statement,
-        check=check,
-        evidence=f"For two spectra and two matrices $W$, with {n_samples:,} draws each, {sentence}.",
-    )
+for term, statement in enumerate(statements, 1):
+    wrong = r"$F/K$ in place of $\lambda_1^2$" if term == 1 else r"$\|W\|$ in place of $\|W\|_F$"
+    verdict = tail_verdict(lemma_20[term], "two spectra and two matrices", wrong, shortcuts[term])
+    chapter.claim(f"lemma-20-{term}", f"Lemma 20({term})", statement, **verdict)
 
 # %% [markdown]
 # ## Where stable rank comes from
@@ -610,16 +688,60 @@ for i, (statement, (check, _, sentence)) in enumerate(zip(statements, tests, str
 #
 # $$\frac{F/K}{\lambda_1^2} = \frac{\operatorname{sr}(\Lambda)}{K}.$$
 #
-# That is the whole origin of stable rank in [Theorem 5](theorem_5.ipynb). It is also why the spiked
-# curves lie so far inside the bound: a typical centre has only a small part of its length along the
-# top direction. The bound is safe, but it charges every spectrum for its worst direction.
+# That is the whole origin of stable rank in [Theorem 5](theorem_5.ipynb). It also leaves room
+# between a spiked spectrum and the bound: a typical centre has only a small part of its length along
+# the top direction. The bound is safe, but it charges every spectrum for its worst direction.
 # [Beyond the paper](beyond_the_paper.ipynb) uses the exact variance instead.
 #
 # ## Try it
 #
-# 1. Plain QR gets only the signs of the columns wrong. Would Lemma 17's average notice? Work out
-#    what flipping a column of $U$ does to $UBU^\top$, for a diagonal $B$ and for a triangular one.
-# 2. In `matrices`, change the rank from 1 to 8. The two exponents of Lemma 18 are equal at
-#    $t = \|A\|_F^2 / (d\|A\|)$. Find that point in the figure: does the curve straighten there?
-# 3. Set `stable_rank` to 32. Which curves of Lemma 20 move towards the bound, and why do those of
-#    $X_4$ stay where they are?
+# **Exercise 1.** Plain QR gets only the signs of the columns wrong. Would Lemma 17's average notice?
+# Work out what flipping a column of $U$ does to $UBU^\top$, for a diagonal $B$ and a triangular one.
+
+# %% tags=["solution"] jupyter={"source_hidden": true}
+Q, found = draws["plain QR"], []
+for B in (np.diag(np.arange(6.0)), np.triu(np.ones((6, 6)))):
+    average = (Q @ B @ Q.mT).mean(axis=0)
+    found.append(norm(average - np.trace(B) / 6 * np.eye(6)) / norm(B))
+chapter.solution(
+    "Flipping column $i$ negates the off-diagonal entries in row and column $i$ of $B$. So a "
+    "diagonal $B$ cannot notice, and would make a poor test of a sampler. With plain QR the average "
+    f"misses by {found[0]:.3f} of $\\|B\\|_F$ for a diagonal $B$, and by {found[1]:.3f} for a "
+    f"triangular one. Sampling error alone is up to {n_samples**-0.5:.3f}."
+)
+
+# %% [markdown]
+# **Exercise 2.** Let $A$ project on 8 of 512 coordinates. At which $t$ are the two exponents of
+# Lemma 18 equal? Does the tail straighten there? (You need no sampling: $v^\top A v$ has a beta law.)
+
+# %% tags=["solution"] jupyter={"source_hidden": true}
+law, unit = stats.beta(8 / 2, (512 - 8) / 2), 8**0.5 / 512
+levels = np.array([0.5, 1, 8**0.5, 6, 12])
+points = law.mean() + unit * levels
+slopes = unit * law.pdf(points) / law.sf(points)
+chapter.solution(
+    r"They meet at $t = \|A\|_F^2/(d\|A\|)$, which is $\sqrt 8$ in the figure's unit, $\|A\|_F/d$. "
+    "On a logarithmic scale, the upper tail falls with slope "
+    + ", ".join(f"{slope:.2f} at {level:.2g}" for slope, level in zip(slopes, levels, strict=True))
+    + ". A Gaussian's slope would keep growing in step with $t$. This one levels off, but gradually: "
+    "the minimum of the two exponents marks a bend, not a corner."
+)
+
+# %% [markdown]
+# **Exercise 3.** At $K = d = 32$, raise the stable rank from 2 to 32. Which terms of Lemma 20 move
+# towards their bound, and which cannot?
+
+# %% tags=["solution"] jupyter={"source_hidden": true}
+spectra, W = {rank: icl.spiked_spectrum(32, rank, energy=32) for rank in (2, 32)}, np.eye(32)
+draw = partial(four_terms, spectra=on_device(spectra), weights=on_device({"I": W}))
+low, high = (
+    np.quantile(term_exponents(terms, W, 32, spectra[rank][0]), 0.99, axis=1)
+    for (rank, _), terms in over_rotations(draw, 32, 2).items()
+)
+chapter.solution(
+    "With $W = I$, the exponent that one draw in a hundred reaches goes "
+    + ", ".join(f"from {low[i]:.2f} to {high[i]:.2f} for $X_{i + 1}$" for i in range(4))
+    + r". $X_2$ and $X_3$ keep their size while their unit $\lambda_1$ shrinks, so they move towards "
+    "the bound. $X_4$ holds no centre, and cannot move. $X_1$ vanishes: isotropic centres are "
+    "orthogonal and equally long, so it fluctuates only if $W$ is not a multiple of $I$."
+)
