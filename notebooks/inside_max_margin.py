@@ -33,27 +33,19 @@ strength: float = 4.0  # largest squared singular value, as a multiple of d
 delta: float = 0.1  # the chance of an unlucky training set, below 1/6
 n_sets: int = None  # training sets behind each max-margin point; by default set by the profile
 
-# %% tags=["hide-input"]
+# %%
 import numpy as np
 import pandas as pd
 import torch
-from matplotlib.ticker import LogLocator
 
 import isotropy_icl as icl
 from isotropy_icl.chapter import Chapter, plots
-from isotropy_icl.stats import Estimate, agrees, at_least, at_most
+from isotropy_icl.stats import Estimate, agrees, at_least, at_most, falls, rises
 from isotropy_icl.tasks.haar import haar_frames
 
 chapter = Chapter(globals(), n_sets={"smoke": 3, "recorded": 5, "paper": 20})
-dims = sorted(
-    set(dims or [n_classes * 2**i for i in range(chapter.size(smoke=2, recorded=3, paper=5))])
-)
-if n_sets < 1 or min(tasks_per_dim, default=0) <= 0 or not 0 < delta < 1 / 6:
-    raise icl.InputError(
-        "n_sets and every entry of tasks_per_dim must be positive, and delta between 0 and 1/6, "
-        f"not {n_sets}, {tasks_per_dim} and {delta}."
-    )
-rng = np.random.default_rng(seed)
+n_dims = chapter.size(smoke=2, recorded=3, paper=5)
+dims = sorted(set(dims or [n_classes * 2**i for i in range(n_dims)]))
 
 
 def spectrum_for(K, top):
@@ -63,10 +55,17 @@ def spectrum_for(K, top):
 
 
 def draw(spectrum, S, d, B):
-    """Balanced training tasks whose query is of class 0."""
-    counts, fresh_seed = [S] * len(spectrum), int(rng.integers(2**31))
-    return icl.sample_tasks(spectrum, counts, d, B, seed=fresh_seed, device=chapter.device)
+    """B balanced training tasks whose query is of class 0."""
+    options = {"seed": chapter.seed(), "device": chapter.device}
+    return icl.sample_tasks(spectrum, [S] * len(spectrum), d, B, **options)
 
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+if n_sets < 1 or min(tasks_per_dim, default=0) <= 0 or not 0 < delta < 1 / 6:
+    raise icl.InputError(
+        "n_sets and every entry of tasks_per_dim must be positive, and delta between 0 and 1/6, "
+        f"not {n_sets}, {tasks_per_dim} and {delta}."
+    )
 
 # %% [markdown]
 # ## Everything is an inner product
@@ -92,7 +91,7 @@ def vectors(tasks):  # v as [task, rival, d] and x as [task, d]
 v, x = vectors(draw(spectrum_for(6, top=strength * 24), S=count, d=24, B=5))
 gram = torch.einsum("ski,tli,sj,tj->sktl", v, v, x, x).reshape(25, 25)
 
-# %% tags=["hide-input"]
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 shown = (gram / gram.diagonal().mean()).cpu().numpy()
 figure, panel = plots.panels(height=3.4)
 image = panel.imshow(shown, cmap=plots.DIVERGING, vmin=-shown.max(), vmax=shown.max())
@@ -104,11 +103,10 @@ figure.colorbar(image, cax=panel.inset_axes([1.05, 0, 0.05, 1]), label="÷ mean 
 chapter.figure(
     figure,
     "gram",
-    caption="Five tasks with $K = 6$ and $d = 24$, and so five rivals each. There are three levels: a "
-    "feature with itself; about half of that for two rivals in one task, which share the right "
-    "class; and nearly 0 between tasks.",
-    alt="A heat map with five blocks along its diagonal, and almost nothing outside them.",
-    data=pd.DataFrame(shown).add_prefix("feature_"),
+    caption="Inner products of the features of five tasks, with $K = 6$ and $d = 24$. A block on the "
+    "diagonal holds the five rivals of one task, which share their query and its class.",
+    alt="A heat map of 25 by 25 inner products, grouped by task.",
+    data=plots.cells(shown, "inner_product"),
 )
 
 # %% [markdown]
@@ -148,6 +146,7 @@ chapter.figure(
 #
 # Counting the noise vectors that meet themselves gives the exact means. In part 2 there is one,
 # $z_{k^*}$. In part 3 there are two, $z_{k^*}$ and $z_k$, where the printed offset allows for one.
+# We compare the means with the paper's own training tasks: $K = 10$, $d = 20$ and $S = 10$.
 
 
 # %%
@@ -157,44 +156,48 @@ def exact_means(spectrum, S, d):
     return {"1": 0, "2": q, "3": 2 * q, "4a": 0, "4b": m + d, "4c": m / K}
 
 
-# %% tags=["hide-input"]
-names = {
-    "1": "⟨v, v′⟩, two tasks",
-    "2": "⟨vₖ, vₗ⟩, two rivals",
-    "3": "‖v‖²",
-    "4a": "⟨x, x′⟩, two tasks",
-    "4b": "‖x‖²",
-    "4c": "⟨v, x⟩",
-}
-n_samples = chapter.size(smoke=20_000, recorded=40_000, paper=1_000_000)
-paper_spectrum, batches = icl.training_spectrum(10), []
-for _ in range(n_samples // 5000):
-    v, x = vectors(draw(paper_spectrum, 10, 20, 5000))
+def one_of_each(v, x):  # independent samples of the six quantities
     first, second = v[:, 0], v[:, 1]
     pairs = [(first[::2], first[1::2]), (first, second), (first, first)]
     pairs += [(x[::2], x[1::2]), (x, x), (first, x)]
-    batches.append([(a * b).sum(dim=1).cpu().numpy() for a, b in pairs])
-samples = dict(zip(names, map(np.concatenate, zip(*batches, strict=True)), strict=True))
-centres = exact_means(paper_spectrum, 10, 20)
-measured = {part: Estimate.mean(values) for part, values in samples.items()}
+    return [(a * b).sum(dim=1).cpu().numpy() for a, b in pairs]
 
+
+n_samples = chapter.size(smoke=10_000, recorded=40_000, paper=1_000_000)
+spectrum = icl.training_spectrum(10)
+exact = exact_means(spectrum, S=10, d=20)
+batches = (draw(spectrum, 10, 20, 5000) for _ in range(n_samples // 5000))
+found = zip(*(one_of_each(*vectors(tasks)) for tasks in batches), strict=True)
+samples = dict(zip(exact, map(np.concatenate, found), strict=True))
+
+
+def centre(part):
+    values = samples[part]
+    return {"exact": exact[part], "measured": Estimate.mean(values), "sd": values.std()}
+
+
+centres = chapter.sweep(centre, part=exact)
+centres[["part", "exact", "measured", "measured_se", "sd"]].round(3)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+names = ["⟨v, v′⟩, two tasks", "⟨vₖ, vₗ⟩, two rivals", "‖v‖²"]
+names += ["⟨x, x′⟩, two tasks", "‖x‖²", "⟨v, x⟩"]
 figure, axes = plots.panels(6, columns=3, height=2.0)
-frames = []
-for panel, (part, values) in zip(axes, samples.items(), strict=True):
-    span = np.quantile(values, [0.0005, 0.9995])
-    density, edges = np.histogram(values, 50, span, density=True)
+bins = {}
+for panel, name, (part, values) in zip(axes, names, samples.items(), strict=True):
+    density, edges = np.histogram(values, 60, density=True)
     panel.stairs(density, edges, fill=True, alpha=0.7)
-    panel.axvline(centres[part], color=plots.COLORS[1])
-    panel.set(title=f"part {part}", xlabel=names[part], ylabel="density", yticks=[])
-    frames.append(pd.DataFrame({"part": part, "bin_start": edges[:-1], "density": density}))
+    panel.axvline(exact[part], color=plots.COLORS[1])
+    panel.set(title=f"part {part}", xlabel=name, ylabel="density", yticks=[])
+    bins[part] = pd.DataFrame({"bin_start": edges[:-1], "density": density, "exact": exact[part]})
 chapter.figure(
     figure,
     "centres",
-    caption=f"The six quantities in {n_samples:,} of the paper's own training tasks ($K = 10$, "
-    "$d = 20$, $S = 10$), with a line at each exact mean. With so few classes the spread is wide: "
-    f"part 4c, the margin of $W = I$ over one rival, is negative in {np.sum(samples['4c'] < 0)} of them.",
-    alt="Six histograms, each with a vertical line through its middle.",
-    data=pd.concat(frames),
+    caption=f"The six quantities in {n_samples:,} of the paper's training tasks, with a line at each "
+    "exact mean. Part 4c is the margin of $W = I$ over one rival, and is negative in "
+    f"{np.sum(samples['4c'] < 0)} of them.",
+    alt="Six histograms, each with a vertical line.",
+    data=bins,
 )
 
 # %% [markdown]
@@ -203,18 +206,23 @@ chapter.figure(
 # The constant $C$ is not given, so no single size can refute the theorem. What it promises is that
 # *one* $C$ serves at every size. So we draw a training set, find its worst inner product of each kind,
 # and compute the $C$ that it needs. If a rate were too small, that number would keep growing.
+#
+# As a *control*, we do the same for a rate that is too small, with a wrong first term. Within a task
+# it has $\sigma_1^2/\sqrt d$, as if centres of one task were independent. Across tasks it has
+# $\sigma_1^2/d$.
 
 
-# %% tags=["hide-input"]
-def rates(spectrum, S, d):
+# %%
+def rates(spectrum, S, d, wrong=False):
     K, top = len(spectrum), spectrum.max()
+    across, within = (d**2, d) if wrong else (d, K)
 
     def R(n, S1, S2):  # S1 and S2 examples are averaged in the two vectors
         return top**2 / n**0.5 + top / min(S1, S2) ** 0.5 + (d / (S1 * S2)) ** 0.5
 
-    of_signals = {"1": R(d, S, S), "2": R(K, S, S), "3": R(K, S, S)}
-    of_queries = {"4a": R(d, 1, 1), "4b": R(K, 1, 1), "4c": R(K, S, 1) / K}
-    return {part: rate / K**2 for part, rate in of_signals.items()} | of_queries
+    of_v = {"1": R(across, S, S), "2": R(within, S, S), "3": R(within, S, S)}
+    of_x = {"4a": R(across, 1, 1), "4b": R(within, 1, 1), "4c": R(within, S, 1) / K}
+    return {part: rate / K**2 for part, rate in of_v.items()} | of_x
 
 
 def inner_products(v, x):
@@ -230,84 +238,94 @@ def inner_products(v, x):
     }
 
 
-def needed_constants(K, top, S, d, B=6):
-    """The smallest C for each part about its exact mean, then for part 3 as printed."""
-    spectrum = spectrum_for(K, top)
-    products = inner_products(*vectors(draw(spectrum, S, d, B)))
-    means, rate = exact_means(spectrum, S, d), rates(spectrum, S, d)
-    needed = [float((products[p] - means[p]).abs().max()) / rate[p] for p in names]
-    printed = (products["3"] - 2 * np.mean(spectrum**2) / K**2).abs().max() - d / (S * K**2)
-    return np.array([*needed, max(float(printed), 0) / rate["3"]]) / np.log((B * K) ** 2 / delta)
+# %% [markdown]
+# A rate has three terms, and a sweep can test only the one that dominates it. So we use three sweeps.
+# Two grow $K$ or $d$ while the signal dominates. The other grows $d$ while the noise does, which
+# Theorem 21 allows although Assumption 3 does not.
 
-
-n_repeats = chapter.size(smoke=10, recorded=24, paper=1000)
-sweeps = {
-    "classes K": {K: (K, strength * 2 * K, count, 2 * K) for K in (4, 8, 16, 48, 128)},
-    "dimension d": {d: (4, 4.0, 1, d) for d in (16, 64, 256, 2048, 16_384)},
+# %%
+SWEEPS = {  # each size's K, σ₁², S and d
+    "classes": {K: (K, strength * 2 * K, count, 2 * K) for K in (4, 8, 16, 48, 128)},
+    "noise": {d: (4, 4.0, 1, d) for d in (16, 64, 256, 2048, 16_384)},
+    "signal": {d: (4, d**2, 1, d) for d in (16, 64, 256, 2048, 16_384)},
 }
-needed = np.array(
-    [
-        [[needed_constants(*setting) for setting in sweep.values()] for sweep in sweeps.values()]
-        for _ in range(n_repeats)
-    ]
-)
-constants = Estimate.mean(needed)  # [sweep, size, part]
-small, large = np.s_[:3], np.s_[3:]
 
-figure, axes = plots.panels(2, height=3.3, sharey=True)
-series, frames = [*names, "3 as printed"], []
-for index, (panel, (label, sweep)) in enumerate(zip(axes, sweeps.items(), strict=True)):
-    panel.set(yscale="log", xlabel=label, ylabel="constant C needed")
-    for column, part in enumerate(series):
-        style = {"color": "black", "linestyle": "--"} if part not in names else {}
-        estimate = constants[index, :, column]
-        plots.curve(panel, list(sweep), estimate, part, **style)
-        columns = {"size": list(sweep), "constant": estimate.value, "stderr": estimate.stderr}
-        frames.append(pd.DataFrame({"sweep": label, "part": part, **columns}))
-    plots.log_x(panel, list(sweep))
-axes[0].set_title("signal dominates")
-axes[1].set_title("noise dominates")
-axes[0].legend(title="part", ncols=3, loc="upper left", columnspacing=1)
+
+def needed_constants(K, top, S, d, B=6):
+    """The smallest C that serves one training set, for each part."""
+    spectrum, L = spectrum_for(K, top), np.log((B * K) ** 2 / delta)
+    products = inner_products(*vectors(draw(spectrum, S, d, B)))
+    means = exact_means(spectrum, S, d)
+    worst = {part: float((products[part] - means[part]).abs().max()) for part in means}
+    off = float((products["3"] - 2 * np.mean(spectrum**2) / K**2).abs().max())
+    worst["3 as printed"] = max(off - d / (S * K**2), 0)
+    right, wrong = (rates(spectrum, S, d, wrong) for wrong in (False, True))
+    for part, gap in worst.items():
+        row = part.split()[0]
+        yield {"part": part, "C": gap / L / right[row], "wrong_C": gap / L / wrong[row]}
+
+
+def along(repeat, sweep):
+    sizes = SWEEPS[sweep].items()
+    return [{"size": n, **row} for n, task in sizes for row in needed_constants(*task)]
+
+
+n_repeats = chapter.size(smoke=6, recorded=16, paper=1000)
+needed = chapter.sweep(along, repeat=range(n_repeats), sweep=SWEEPS)
+needed.head()
+
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+def averaged(table, by, *names):
+    """For each group, the mean of these columns over training sets, with its interval."""
+    return pd.DataFrame(
+        dict(zip(by, key, strict=True))
+        | {k: v for name in names for k, v in Estimate.mean(rows[name]).columns(name).items()}
+        for key, rows in table.groupby(by, sort=False)
+    )
+
+
+constants = averaged(needed, ["sweep", "size", "part"], "C", "wrong_C")
+titles = {
+    "classes": (rf"$d = 2K$, $\sigma_1^2 = {strength:g}d$", "classes K"),
+    "noise": (r"$K = 4$, $\sigma_1 = 2$", "dimension d"),
+    "signal": (r"$K = 4$, $\sigma_1 = d$", "dimension d"),
+}
+figure, axes = plots.panels(3, columns=3, height=3.3, sharey=True)
+for panel, (sweep, rows) in zip(axes, constants.groupby("sweep", sort=False), strict=False):
+    panel.set(yscale="log", ylabel="constant C needed")
+    panel.set(title=titles[sweep][0], xlabel=titles[sweep][1])
+    printed = rows.part == "3 as printed"
+    plots.curves(panel, rows[~printed], "size", "C", by="part")
+    plots.curves(panel, rows[printed], "size", "C", by="part", color="black", linestyle="--")
+    plots.log_x(panel, list(SWEEPS[sweep])[::2])
+axes[0].legend(title="part", ncols=2, loc="upper left", columnspacing=1)
 chapter.figure(
     figure,
     "rates",
-    caption="Measured about the exact means, the constants change little over the whole range of $d$. "
-    r"That of part 3 with its printed offset grows like $\sqrt d$. Where signal dominates, $d = 2K$ and "
-    rf"$\sigma_1^2 = {strength:g}d$. Where noise dominates, $K = 4$, $\sigma_1 = 2$ and $S = 1$, which Theorem 21 allows but Assumption 3 does not. Means "
-    f"over {n_repeats} training sets of six tasks, with 95% bands.",
-    alt="Six curves that stay level or fall, and one dashed curve that climbs with the dimension.",
-    data=pd.concat(frames),
+    caption="The constant that each part needs about its exact mean, and that part 3 needs with its "
+    f"printed offset. Means over {n_repeats} training sets of six tasks, with 95% bands. Where $d$ "
+    "grows, $S = 1$.",
+    alt="Three panels of constants against the size of the problem, with a curve for each part.",
+    data=constants.drop(columns=constants.filter(like="wrong").columns),
 )
 
-
-def rate_test(part):
-    """Fit C on the three smaller sizes of each sweep; the two larger may need up to twice that."""
-    column = series.index(part)
-    fitted, held_out = (
-        constants.value[:, small, column].max(axis=1, keepdims=True),
-        constants[:, large, column],
-    )
-    text = f"the larger sizes need up to {np.max(held_out.value / np.maximum(fitted, 1e-12)):.2f}"
-    return at_most(held_out, 2 * fitted), text + " times the constant of the smaller"
+# %% [markdown]
+# A part passes if its mean is within a tenth of a standard deviation of the exact one, and the two
+# larger sizes of each sweep need at most three times the constant that served the three smaller. (A
+# rate that is too small by $\sqrt d$ would need eight times.) For parts 2 and 4b the exact mean is the
+# centre plus the offset, so this is a little more than the paper claims.
 
 
-def part_test(part):
-    one_constant, text = rate_test(part)
-    centred = agrees(measured[part], centres[part], within=0.1 * samples[part].std())
-    return centred & one_constant, (
-        f"The mean in {n_samples:,} of the paper's training tasks is {measured[part].value:.3f}, against "
-        f"an exact {centres[part]:.3f}: off by "
-        f"{abs(measured[part].value - centres[part]) / samples[part].std():.3f} standard deviations, "
-        f"where we allow 0.1. About the exact mean, {text}."
-    )
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+def rate_test(part, column="C"):
+    """The check, and the most that a larger size needs as a multiple of the smaller ones."""
+    step = constants.groupby(["sweep", "part"]).cumcount()
+    found = Estimate.read(constants.assign(step=step), column, "sweep", "step", part=part)
+    fitted, held_out = found.value[:, :3].max(axis=1, keepdims=True), found[:, 3:]
+    return at_most(held_out, 3 * fitted), np.max(held_out.value / np.maximum(fitted, 1e-12))
 
 
-chapter.say(
-    "A part passes if its mean is within a tenth of a standard deviation of the exact one, and the two "
-    "larger sizes of each sweep need at most twice the constant that served the three smaller. For "
-    "parts 2 and 4b the exact mean is the centre plus the offset, so this is a little more than the "
-    "paper claims."
-)
 statements = {
     "1": "Signal differences from different tasks are nearly orthogonal.",
     "2": "Two signal differences of one task have an inner product near $m/K^2$, up to $d/(SK^2)$.",
@@ -316,26 +334,38 @@ statements = {
     "4b": "A query has a squared length near $m$, up to $d$.",
     "4c": "A signal difference and its own query have an inner product near $m/K$.",
 }
-for part, statement in statements.items():
-    (check, evidence), correction = part_test(part), None
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+for row in centres.itertuples():
+    part, mean = row.part, Estimate.read(centres, "measured", part=row.part)
+    (check, most), (control, wrong_most) = rate_test(part), rate_test(part, "wrong_C")
+    check, correction = check & agrees(mean, row.exact, within=0.1 * row.sd), None
+    evidence = (
+        f"The mean in {n_samples:,} of the paper's training tasks is {mean:.3f}, against an exact "
+        f"{row.exact:.3f}. About the exact mean, the worst of the larger sizes needs {most:.2f} times "
+        f"the constant of the smaller. The control needs {wrong_most:.1f} times."
+    )
     if part == "3":
-        correction = (
-            r"The offset is $2dS/N^2$, since both classes bring noise. Appendix G.2 absorbs the "
-            "factor into a constant, so nothing later changes.",
-            check,
+        mended = (
+            "The offset is $2dS/N^2$, since both classes bring noise. Appendix G.2 absorbs the "
         )
-        check, text = rate_test("3 as printed")
-        printed_mean = (2 * np.mean(paper_spectrum**2) + 20 / 10) / 10**2
+        correction = (mended + "factor into a constant, so nothing later changes.", check)
+        check, most = rate_test("3 as printed")
         evidence += (
-            f" The printed centre and offset add up to {printed_mean:.3f}, and with them {text}."
+            f" The printed centre and offset add up to {row.exact - 20 / 10**3:.3f}, and with them "
+            f"the larger sizes need {most:.1f} times the constant."
         )
+    swap = (
+        r"$d$ in place of $\sqrt d$" if part in ("1", "4a") else r"$\sqrt d$ in place of $\sqrt K$"
+    )
     chapter.claim(
         f"theorem-21-{part}",
         f"Theorem 21({part})",
-        statement,
+        statements[part],
         check=check,
         correction=correction,
         evidence=evidence,
+        control=(f"{swap} in the rate's first term", control),
     )
 
 # %% [markdown]
@@ -361,18 +391,17 @@ U, V = factors  # each holds both tasks of every pair
 centers = (U * torch.tensor(spectrum_for(3, top=1.0))) @ V.mT
 overlap = (centers[:, :, 0] - centers[:, :, 1]).prod(dim=0).sum(dim=1)
 case = torch.tensor([8, 4, 2, 1]) @ (factors.det() > 0).flatten(0, 1).long()
+scaled = pd.Series((overlap / overlap.std()).numpy())
+by_case = scaled.groupby(case.numpy()).agg(["mean", "sem"])
 
-# %% tags=["hide-input"]
-by_case = pd.Series((overlap / overlap.std()).numpy()).groupby(case.numpy())
-case_means = Estimate(by_case.mean().to_numpy(), by_case.sem().to_numpy())
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 chapter.claim(
     "remark-22",
     "Remark 22",
     "The cross-task inner product has mean 0 for each of the 16 choices of determinants.",
-    check=agrees(case_means, 0, within=0.1),
-    evidence=f"In {n_pairs:,} pairs of tasks, the {by_case.ngroups} means run from "
-    f"{case_means.value.min():.3f} to {case_means.value.max():.3f} standard deviations, each with a "
-    f"standard error of {case_means.stderr.max():.3f}.",
+    check=agrees(Estimate(*by_case.to_numpy().T), 0, within=0.1),
+    evidence=f"In {n_pairs:,} pairs of tasks, the {len(by_case)} means run from "
+    f"{by_case['mean'].min():.3f} to {by_case['mean'].max():.3f} standard deviations.",
 )
 
 # %% [markdown]
@@ -406,101 +435,102 @@ chapter.claim(
 
 
 # %%
-def anatomy(tasks):
-    solution = icl.max_margin(tasks, tolerance=1e-6)
+def anatomy(spectrum, d, B):
+    """Draw a training set and solve it. One that is not separable gives no row."""
+    tasks = draw(spectrum, count, d, B)
+    try:
+        solution = icl.max_margin(tasks, tolerance=1e-6)
+    except icl.NotSeparableError:
+        return []
     v, x = vectors(tasks)
-    flat = v.flatten(0, 1)
+    flat, margins = v.flatten(0, 1), (v * x[:, None]).sum(dim=2)  # of W = I
     overlaps = (x @ x.T).abs().repeat_interleave(v.shape[1], dim=1)
-    row_sums = [(v[t] @ flat.T).abs() @ overlaps[t] for t in range(len(v))]
-    return {
-        "trace": np.trace(solution.weight),
-        "norm": np.linalg.norm(solution.weight),
+    row_sums = [(v[t] @ flat.T).abs() @ overlaps[t] for t in range(B)]
+    trace, norm = np.trace(solution.weight), np.linalg.norm(solution.weight)
+    return {"trace": trace, "norm": norm, "ratio": trace / norm} | {
         "total": solution.dual.sum(),
-        "gamma": max(0, float((v * x[:, None]).sum(dim=2).min())),
+        "gamma": max(0, float(margins.min())),
         "rho": float(torch.cat(row_sums).max()) / len(flat),
+        "identity_errors": int((margins <= 0).any(dim=1).sum()),
     }
 
 
-# %% tags=["hide-input"]
-records, n_drawn = [], 0
-for d in dims:
+def repeated(spectrum, d, B, n=n_sets):
+    return chapter.sweep(lambda repeat: anatomy(spectrum, d, B), repeat=range(n))
+
+
+def sizes_at(d):
+    return sorted({1, *(max(1, round(share * d)) for share in tasks_per_dim)})
+
+
+def at_dimension(d):
     spectrum = spectrum_for(n_classes, strength * d)
-    for B in sorted({1, *(max(1, round(share * d)) for share in tasks_per_dim)}):
-        for _ in range(n_sets):
-            n_drawn += 1
-            try:
-                records.append({"d": d, "B": B, **anatomy(draw(spectrum, count, d, B))})
-            except icl.NotSeparableError:
-                continue
-found = pd.DataFrame(records).rename(columns={"norm": "length"})
-found["ratio"] = found.trace / found.length
-found["xi"] = icl.xi(found.d.to_numpy(), found.B.to_numpy(), n_classes, delta, constant=1)
-unit = strength * found.d / n_classes  # σ₁²/K
-scaled = {
-    r"total weight  $A\,\sigma_1^4 / (dK^2)$": found.total * unit**2 / found.d,
-    r"trace  $\mathrm{Tr}\,W\,\sigma_1^2 / (dK)$": found.trace * unit / found.d,
-    r"norm  $\|W\|_F\,\sigma_1^2 / (\sqrt{d}K)$": found.length * unit / found.d**0.5,
-    r"trace ratio ÷ $\sqrt{d}$": found.ratio / found.d**0.5,
+    return chapter.sweep(lambda B: repeated(spectrum, d, B), B=sizes_at(d))
+
+
+solved = chapter.sweep(at_dimension, d=dims)
+solved[["d", "B", "ratio", "total", "gamma", "rho"]].tail(3)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+unit = strength * solved.d / n_classes  # σ₁²/K
+labels = {
+    "scaled_total": r"total weight  $A\,\sigma_1^4 / (dK^2)$",
+    "scaled_trace": r"trace  $\mathrm{Tr}\,W\,\sigma_1^2 / (dK)$",
+    "scaled_norm": r"norm  $\|W\|_F\,\sigma_1^2 / (\sqrt{d}K)$",
+    "scaled_ratio": r"trace ratio ÷ $\sqrt{d}$",
 }
+scaled = solved.eval(
+    "tasks_per_dim = B / d \n scaled_total = total * @unit**2 / d \n scaled_trace = trace * @unit / d \n"
+    "scaled_norm = norm * @unit / d**0.5 \n scaled_ratio = ratio / d**0.5"
+)
+scalings = averaged(scaled, ["d", "tasks_per_dim"], *labels)
 
 
-def against_tasks(values, d):
-    """Each B/d at this dimension, and the mean of the values there."""
-    groups = values[found.d == d].groupby(found.B)
-    errors, freedom = groups.sem().fillna(np.inf).to_numpy(), max(groups.size().min() - 1, 1)
-    return groups.mean().index / d, Estimate(groups.mean().to_numpy(), errors, freedom)
-
-
-def tasks_axis(panel):
-    panel.set(xlabel="tasks per dimension, B/d", yscale="log")
-    panel.set_xscale("log")
+def tasks_axis(panel, ylabel):
+    panel.set(xscale="log", yscale="log", xlabel="tasks per dimension, B/d", ylabel=ylabel)
     panel.axvline(1, color=plots.GREY, linestyle=":", linewidth=1)
     for axis in (panel.xaxis, panel.yaxis):
         axis.set_major_formatter("{x:g}")
-        axis.set_minor_formatter("")
+    panel.yaxis.set_minor_formatter(lambda y, _: f"{y:g}" if f"{y:e}"[0] in "25" else "")
 
 
 figure, axes = plots.panels(4, height=2.6)
-for panel, (label, values) in zip(axes, scaled.items(), strict=True):
-    tasks_axis(panel)
-    for d, color in zip(dims, plots.ordered_colors(len(dims)), strict=True):
-        plots.curve(panel, *against_tasks(values, d), f"d = {d}", color=color)
-    panel.set_ylabel(label)
-for panel in axes[2:]:
-    panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+for panel, (column, label) in zip(axes, labels.items(), strict=True):
+    tasks_axis(panel, label)
+    plots.curves(panel, scalings, "tasks_per_dim", column, by="d", label="d = {}")
 axes[3].axhline(1, color=plots.GREY, linewidth=1)
 axes[0].legend()
-left_out = n_drawn - len(found)
+left_out = n_sets * sum(len(sizes_at(d)) for d in dims) - len(solved)
 chapter.figure(
     figure,
     "scalings",
-    caption="In the units that appendix G.2 predicts, each quantity depends on $B$ and $d$ mainly through "
-    "$B/d$. The trace ratio climbs while $B < d$, then bends towards its ceiling, where $W$ is a "
-    f"multiple of $I$. Means over {n_sets} training sets with $K = {n_classes}$, and 95% bands."
+    caption="Each quantity in the unit that appendix G.2 predicts. The trace ratio's ceiling is reached "
+    f"by multiples of $I$. Means over {n_sets} training sets with $K = {n_classes}$, and 95% bands."
     + (f" Left out: {left_out} sets that were not separable." if left_out else ""),
-    alt="Four panels, in each of which the curves for several dimensions lie on top of each other.",
-    data=found,
+    alt="Four quantities against the tasks per dimension, with a curve for each dimension.",
+    data=scalings,
 )
 
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 tightness = {
-    "total weight": 1 / (found.rho * found.total),
-    "trace": found.gamma * found.total / found.trace,
-    "norm": found.gamma * found.length / found.d**0.5,
+    "total weight": 1 / (solved.rho * solved.total),
+    "trace": solved.gamma * solved.total / solved.trace,
+    "norm": solved.gamma * solved.norm / solved.d**0.5,
 }
 chapter.claim(
     "three-steps",
     "Appendix G.2, the steps",
     r"The total weight is at least $1/\rho$, the trace at least $\gamma$ times that weight, and the "
     r"norm at most $\sqrt d/\gamma$.",
-    check=at_most(np.array(list(tightness.values())), 1 + 1e-4),
-    evidence=f"In {len(found)} training sets, the smaller side divided by the larger is "
+    check=at_most(list(tightness.values()), 1 + 1e-4),
+    evidence=f"In {len(solved)} training sets, the smaller side divided by the larger is "
     + ", ".join(f"{t.min():.2f} to {t.max():.2f} for the {name}" for name, t in tightness.items())
     + ".",
 )
 
 # At these sizes L² is in the hundreds, and a test that kept it could hardly fail.
-multiples = found.ratio * np.maximum(found.d / found.B, 1) / found.d**0.5
-fitted, held_out = multiples[found.d == dims[0]].min(), multiples[found.d > dims[0]]
+multiples = solved.ratio * np.maximum(solved.d / solved.B, 1) / solved.d**0.5
+fitted, held_out = multiples[solved.d == dims[0]].min(), multiples[solved.d > dims[0]]
 chapter.claim(
     "trace-ratio",
     "Appendix G.2",
@@ -533,98 +563,184 @@ chapter.claim(
 # paper's bound reads $B/\sqrt d$. And $\sqrt B$ cannot be beaten, because a matrix of rank $B$ has a
 # trace ratio of at most $\sqrt B$.
 
-# %% tags=["hide-input"]
-d = dims[-1]
-bounds = {
-    "measured": found.ratio,
-    r"sharper bound, $\gamma/\sqrt{\rho}$": found.gamma / found.rho**0.5,
-    r"the paper's steps, $\gamma^2/(\rho\sqrt{d})$": found.gamma**2 / (found.rho * found.d**0.5),
+# %%
+solved["sharper"] = solved.gamma / solved.rho**0.5
+solved["paper_steps"] = solved.gamma**2 / (solved.rho * solved.d**0.5)
+solved["ceiling"] = np.minimum(solved.B, solved.d) ** 0.5
+
+wide = max(dims[-1], 128)  # for the growth with few tasks
+spectrum = spectrum_for(n_classes, strength * wide)
+few = chapter.sweep(lambda B: repeated(spectrum, wide, B, n=12), B=[1, 2, 4, 8])
+
+largest = solved[solved.d == dims[-1]]
+largest.groupby("B")[["paper_steps", "sharper", "ratio", "ceiling"]].mean().round(2)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+labels = {
+    "ratio": "measured",
+    "sharper": r"sharper bound, $\gamma/\sqrt{\rho}$",
+    "paper_steps": r"the paper's steps, $\gamma^2/(\rho\sqrt{d})$",
 }
-_, sharper, stepwise = bounds.values()
+bounds = averaged(largest.eval("tasks_per_dim = B / d"), ["tasks_per_dim", "B", "ceiling"], *labels)
 figure, panel = plots.panels(height=3.5)
-tasks_axis(panel)
-shares = against_tasks(found.ratio, d)[0]
-fine = np.union1d(shares, np.clip(1, shares[0], shares[-1]))
-panel.plot(
-    fine,
-    np.minimum(fine * d, d) ** 0.5,
-    "--",
-    color=plots.GREY,
-    label=r"ceiling, $\sqrt{\min(B, d)}$",
-)
-for label, values in bounds.items():
-    plots.curve(panel, *against_tasks(values, d), label)
-panel.set_ylabel("trace ratio")
+tasks_axis(panel, "trace ratio")
+ceiling = r"ceiling, $\sqrt{\min(B, d)}$"
+panel.plot(bounds.tasks_per_dim, bounds.ceiling, "--", color=plots.GREY, label=ceiling)
+for (column, label), color in zip(labels.items(), plots.COLORS, strict=False):
+    plots.curves(panel, bounds, "tasks_per_dim", column, label=label, color=color)
 panel.legend(loc="lower right", frameon=True, framealpha=1, edgecolor="white")
+xi = icl.xi(dims[-1], bounds.B.to_numpy(), n_classes, delta, constant=1)
 chapter.figure(
     figure,
     "bounds",
-    caption=rf"The trace ratio at $d = {d}$, between its ceiling and two lower bounds. Both bounds use each "
-    r"training set's own $\gamma$ and $\rho$, so no constant is chosen. Means over "
-    f"{n_sets} training sets, with 95% bands.",
-    alt="The measured ratio runs just under its ceiling. The sharper bound lies below it, and the "
-    "paper's far below that.",
-    data=found[["d", "B", "ratio"]].assign(sharper=sharper, paper_steps=stepwise)[found.d == d],
+    caption=rf"The trace ratio at $d = {dims[-1]}$, with its ceiling and two lower bounds. Both bounds "
+    r"use each training set's own $\gamma$ and $\rho$, so no constant is chosen. Means over "
+    f"{n_sets} training sets, with 95% bands. Across the figure, "
+    rf"$\max(d/B, L^2)$ goes from {xi[0]:.0f} to {xi[-1]:.0f}.",
+    alt="The measured trace ratio, its ceiling and two bounds, against the tasks per dimension.",
+    data=bounds,
 )
 
-summary = found.assign(sharper=sharper, stepwise=stepwise)[found.d == d].groupby("B").mean()
-summary = summary.iloc[np.unique(np.linspace(0, len(summary) - 1, 4).round().astype(int))]
-chapter.table(
-    pd.DataFrame(
-        {
-            "tasks B": summary.index,
-            "measured": summary.ratio,
-            "sharper bound": summary.sharper,
-            "the paper's steps": summary.stepwise,
-            "√d/ξ": d**0.5 / summary.xi,
-            "ξ": summary.xi,
-        }
-    ),
-    r"The same means in numbers. The last two columns take $\xi = \max(d/B, L^2)$. The paper gives no "
-    r"constant for it, so their level means little. Where $L^2$ is the larger term it grows with $B$, "
-    r"and $\sqrt d/\xi$ falls: the bound stays safe, but does not show the gain from more tasks.",
-)
-
-norm_error = np.abs(found.length**2 / found.total - 1).max()
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+norm_error = np.abs(solved.norm**2 / solved.total - 1).max()
+sharper, stepwise = solved.sharper / solved.ratio, solved.paper_steps / solved.ratio
 chapter.claim(
     "sharper-bound",
     "This book",
     r"$\|W_{MM}\|_F^2$ equals the total weight, so the trace ratio is at least $\gamma/\sqrt\rho$. "
     r"With the paper's own estimates, that improves $\sqrt d/\xi$ to $\sqrt{d/\xi}$.",
-    check=at_most(norm_error, 1e-4) & at_most((sharper / found.ratio).to_numpy(), 1 + 1e-4),
-    evidence=f"In {len(found)} training sets the identity holds to {norm_error:.0e}. The median set's "
-    f"bound is {np.median(sharper / found.ratio):.0%} of its trace ratio, against "
-    f"{np.median(stepwise / found.ratio):.0%} for the paper's steps.",
+    check=at_most(norm_error, 1e-4) & at_most(sharper, 1 + 1e-4),
+    evidence=f"In {len(solved)} training sets the identity holds to {norm_error:.0e}, and the bound is "
+    f"at most {sharper.max():.0%} of the trace ratio. In the median set it is {sharper.median():.0%}, "
+    f"against {stepwise.median():.0%} for the paper's steps.",
 )
-
-few_sizes, wide = np.repeat([1, 2, 4, 8], 12), max(d, 128)
-few_ratios = [
-    (parts := anatomy(draw(spectrum_for(n_classes, strength * wide), count, wide, int(B))))["trace"]
-    / parts["norm"]
-    for B in few_sizes
-]
-exponent = Estimate.slope(np.log(few_sizes), np.log(np.abs(few_ratios)))
+exponent = Estimate.slope(np.log(few.B), np.log(few.ratio.abs()))
 chapter.claim(
     "square-root-growth",
     "This book",
     r"With far fewer tasks than dimensions, the trace ratio grows like $\sqrt B$.",
     check=agrees(exponent, 0.5, within=0.1),
-    evidence=f"From 1 to 8 tasks at $d = {wide}$, over {len(few_sizes)} training sets, the fitted "
-    f"exponent is {exponent:.2f}. The rate $d/B$ in the paper's bound would give 1.",
+    evidence=f"From 1 to 8 tasks at $d = {wide}$, over {len(few)} training sets, the fitted "
+    f"exponent is {exponent:.2f}.",
+    control=("the exponent 1 of the paper's lower bound", agrees(exponent, 1, within=0.1)),
 )
 
 # %% [markdown]
-# Two things are worth keeping. First, **it takes about $d$ tasks** to get near the ceiling: each task
-# teaches $W$ one direction, and there are $d$ to learn. In the formula
-# for $\xi$ the two terms cross earlier, at $B = d/L^2$, but $L^2$ comes from bounding every entry of
-# the Gram matrix by the worst one. Second, the paper's bound is safe but cautious. $W_{MM}$ is closer
-# to the identity than [Theorem 5](theorem_5.ipynb) gives it credit for.
+# The ceiling shows that **it takes at least $d$ tasks** to reach the identity: each task teaches $W$
+# one direction, and there are $d$ to learn. The two terms of $\xi$ cross earlier, at $B = d/L^2$. Beyond
+# that, $\sqrt d/\xi$ even falls as tasks are added, because $L^2$ bounds every entry of the Gram matrix
+# by the worst one. The paper's bound is safe, but cautious.
 #
+# ## What if the training spectrum is not isotropic?
+#
+# > **Assumption 2.** The training spectrum has a stable rank of at least a constant times $K$.
+#
+# It enters through $\gamma$. By part 4c, a margin of $W = I$ is $\sigma_1^2/K^2$ times
+# $\operatorname{sr}(\Sigma) \pm C L \sqrt K$. With too low a stable rank some margins are negative,
+# and steps 2 and 3 say nothing. Is that only the proof's problem, or does $W_{MM}$ get worse too?
+#
+# We lower the stable rank and hold $\|\Sigma\|_F$ still. Then $\sigma_1$ grows, so Assumption 3 is safe.
+
+# %%
+d, B = 2 * n_classes, 8 * n_classes
+energy = np.sum(spectrum_for(n_classes, strength * d) ** 2)
+
+
+def at_rank(stable_rank):
+    return repeated(icl.spiked_spectrum(n_classes, stable_rank, energy), d, B)
+
+
+by_rank = chapter.sweep(at_rank, stable_rank=np.geomspace(1, n_classes, 5))
+by_rank["cosine"] = by_rank.ratio / d**0.5
+by_rank.groupby("stable_rank")[["identity_errors", "gamma", "cosine"]].mean().round(2)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+groups = by_rank.groupby("stable_rank").identity_errors
+identity_error = Estimate.frequency(groups.sum(), B * groups.size())
+broken = averaged(by_rank, ["stable_rank"], "cosine").assign(
+    n_separable=groups.size().to_numpy(), **identity_error.columns("identity_error")
+)
+labels = {
+    "identity_error": "training tasks that I gets wrong",
+    "cosine": r"trace ratio ÷ $\sqrt{d}$",
+}
+figure, axes = plots.panels(2, height=2.8)
+for panel, (column, label) in zip(axes, labels.items(), strict=True):
+    plots.curves(panel, broken, "stable_rank", column)
+    plots.log_x(panel, broken.stable_rank.round(1))
+    panel.set(xlabel="stable rank of the training spectrum", ylabel=label)
+chapter.figure(
+    figure,
+    "low-rank-training",
+    caption=f"Spiked spectra of equal energy, with $K = {n_classes}$, $d = {d}$ and $B = {B}$. Of "
+    f"{n_sets} training sets a point, {len(by_rank)} of {5 * n_sets} in all were separable and are "
+    "averaged here, with 95% bands.",
+    alt="The identity's training error and the trace ratio, against the stable rank.",
+    data=broken,
+)
+
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+def listed(values, spec):
+    return ", ".join(format(value, spec) for value in values)
+
+
+cosine = Estimate.read(broken, "cosine")
+positive = by_rank.groupby("stable_rank").gamma.apply(lambda gamma: (gamma > 0).sum())
+chapter.claim(
+    "assumption-2-needed",
+    "Assumption 2",
+    "The assumption matters: as the stable rank falls, $W = I$ stops separating the training tasks, "
+    "and $W_{MM}$ turns away from the identity.",
+    check=falls(identity_error) & rises(cosine),
+    evidence=f"At stable ranks {listed(broken.stable_rank, '.3g')}, $I$ gets "
+    f"{listed(identity_error.value, '.1%')} of the tasks wrong, and the trace ratio ÷ $\\sqrt d$ is "
+    f"{listed(cosine.value, '.2f')}. The proof needs $\\gamma > 0$, which holds in "
+    f"{listed(positive, 'd')} of {n_sets} sets. This does not show that the assumption is the "
+    "weakest that would do.",
+)
+
+# %% [markdown]
 # ## Try it
 #
-# 1. Set `strength` to 0.5, so that queries are mostly noise. Does the bend in the trace ratio move to
-#    more tasks or to fewer?
-# 2. Set `n_classes` to 4 and `dims` to `[16, 32]`. Some training sets now have $\gamma \le 0$, which
-#    the code reports as 0. What happens to the two bounds, and what to the measured ratio?
-# 3. Every feature of one task ends in the same $x_\tau^\top$. Use that to show that $W_{MM}$ has rank at
-#    most $B$, and Cauchy–Schwarz to get the ceiling $\sqrt{\min(B, d)}$.
+# **Exercise 1.** Lower `strength` to 0.5, so that queries are much noisier. Does it take more tasks or
+# fewer to get near the ceiling?
+
+# %% tags=["solution"] jupyter={"source_hidden": true}
+d, lines = 2 * n_classes, []
+for top in (strength, 0.5):
+    sets = [repeated(spectrum_for(n_classes, top * d), d, B, n=3) for B in (d // 4, d, 4 * d)]
+    shares = [f"{found.ratio.mean() / d**0.5:.2f}" if len(found) else "none" for found in sets]
+    lines.append(f"{', '.join(shares)} at a strength of {top:g}")
+chapter.solution(
+    f"At $d = {d}$ and $B/d$ = 1/4, 1 and 4, the trace ratio's share of $\\sqrt d$ is {lines[0]}, and "
+    f"{lines[1]} (means of three sets). Noise turns $x$ away from $v$, so each feature has less trace "
+    "for its norm, and more of them must be averaged."
+)
+
+# %% [markdown]
+# **Exercise 2.** Take only 4 classes, with $d = 8$ and $B = 128$, against Assumption 4. What happens
+# to $\gamma$ and the two bounds, and what to the measured ratio?
+
+# %% tags=["solution"] jupyter={"source_hidden": true}
+found = repeated(icl.spiked_spectrum(4, 2.4, energy=2.4 * 4 * 8), 8, 128, n=10)
+chapter.solution(
+    f"Of {len(found)} separable sets, {np.sum(found.gamma == 0)} have a task that $I$ gets wrong. One "
+    r"such task is enough: the code then reports $\gamma = 0$, and both bounds are 0. Yet the trace "
+    f"ratio is {Estimate.mean(found.ratio):.2f}, where the ceiling is {8**0.5:.2f}. A proof by the worst "
+    "margin gives out before its conclusion does."
+)
+
+# %% [markdown]
+# **Exercise 3.** Every feature of one task ends in the same $x_\tau^\top$. Use that to show that
+# $W_{MM}$ has rank at most $B$, and Cauchy–Schwarz to get the ceiling $\sqrt{\min(B, d)}$.
+
+# %% tags=["solution"] jupyter={"source_hidden": true}
+W = icl.max_margin(draw(spectrum_for(6, strength * 24), count, 24, B=5)).weight
+chapter.solution(
+    r"Sum over rivals first: $W_{MM} = \sum_\tau \big(\sum_k \alpha_{\tau k} v_{\tau k}\big) x_\tau^\top$ "
+    "has $B$ terms of rank one. A trace is at most the sum of the singular values, and by Cauchy–Schwarz "
+    r"a sum of $r$ of them is at most $\sqrt r\,\|W\|_F$. With 5 tasks in 24 dimensions we find rank "
+    f"{np.linalg.matrix_rank(W, rtol=1e-6)} and a ratio of {np.trace(W) / np.linalg.norm(W):.2f}, "
+    rf"against $\sqrt 5 = {5**0.5:.2f}$."
+)
