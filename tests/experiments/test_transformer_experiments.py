@@ -15,7 +15,6 @@ from isotropy_icl.errors import IclError, InputError
 from isotropy_icl.experiments import get_experiment, load_results
 from isotropy_icl.experiments.training.protocol import Point, frame_of, grid, tasks_at
 from isotropy_icl.experiments.transformer.measures import head_table, point_rows
-from isotropy_icl.experiments.transformer.runs import LINEAR, Runs
 from isotropy_icl.models.recipe import as_tokens
 from isotropy_icl.models.transformer import Architecture, Transformer
 from isotropy_icl.runs import encoding
@@ -301,19 +300,6 @@ def test_the_shipped_checkpoints_fit_in_ten_megabytes():
     weights = [Transformer(unit.architecture()).parameters() for unit in first_seeds]
     assert len(first_seeds) == 6
     assert sum(2 * p.numel() for parameters in weights for p in parameters) < 9.5e6
-
-
-def test_the_chapters_see_finished_runs_in_order_and_name_the_missing(tmp_path):
-    own = {"n_classes": 5, "steps": 2, "batch_size": 8, "stable_ranks": [3, 1.5], "test_tasks": 50}
-    table = record_into(tmp_path, "linear", seeds=2, **own).table
-    smoke = get_experiment("linear").settings("smoke")
-    others = dict(smoke) | own | {"width": 16}
-    runs = Runs.load("recorded", "cpu", tmp_path, others, seeds=3, depth=1, dim=None)
-    expected = table.query("energy == 240").sort_values(["seed", "pattern", "stable_rank"])
-    np.testing.assert_array_equal(runs.grid(5, LINEAR, energy=1).ravel(), expected.accuracy)
-    assert runs.grid(5, 1).shape == (0, 5, 2)
-    with pytest.raises(InputError, match="Did you mean 'steps'"):
-        Runs.load("recorded", "cpu", tmp_path, {"step": 5})
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -4,7 +4,7 @@ import copy
 import reprlib
 from collections.abc import Callable
 from dataclasses import InitVar, dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -41,7 +41,8 @@ class Tasks:
     centers: Tensor | None
     """``[task, class, dim]``, or ``None`` if they are not known"""
     # Not a field, so that the fields of drawn tasks are all tensors. `replace` still keeps it.
-    n_classes: InitVar[int]
+    if not TYPE_CHECKING:
+        n_classes: InitVar[int]
 
     @torch_defaults()
     def __init__(
@@ -86,7 +87,7 @@ class Tasks:
         n_tasks, n_examples, dim = self.inputs.shape
         return f"Tasks({n_tasks=}, {n_examples=}, n_classes={self.n_classes}, {dim=})"
 
-    @property  # type: ignore[no-redef]
+    @property
     def n_classes(self) -> int:
         """The number of classes, K."""
         return vars(self)["n_classes"] if self.centers is None else self.centers.shape[1]
