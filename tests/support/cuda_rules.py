@@ -6,7 +6,7 @@ refactor that forgets a device. No CUDA kernel runs, so it is no evidence of a r
 """
 
 import os
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest.mock import patch
 
 import torch
@@ -151,7 +151,8 @@ class _Generator(torch.Generator):
 def cuda_rules():
     answers = {
         "get_device_name": "CPU under CUDA's rules",
-        "get_device_capability": (7, 5),  # no bfloat16, which a CPU may have to emulate
+        "get_device_capability": (7, 5),  # training then uses float32, which every CPU is fast in
+        "is_bf16_supported": True,
         "mem_get_info": (2**33, 2**33),
         "memory_reserved": 0,
         "memory_allocated": 0,
@@ -159,7 +160,8 @@ def cuda_rules():
     }
     with ExitStack() as stack:
         for name, answer in answers.items():
-            stack.enter_context(patch.object(torch.cuda, name, lambda *_, answer=answer: answer))
+            stack.enter_context(patch.object(torch.cuda, name, return_value=answer))
+        stack.enter_context(patch.object(torch.cuda, "device", nullcontext))
         stack.enter_context(patch.object(torch, "Generator", _Generator))
         stack.enter_context(patch.object(_devices, "usable_gpus", lambda: 1))
         # Worker processes would escape the rules, and only a GPU can capture a graph.

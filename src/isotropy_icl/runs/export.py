@@ -24,9 +24,9 @@ def export_table(experiment: Experiment[Any, Any], records: Sequence[Record[Any]
     for record, *cells in zip(records, *extra.values(), strict=True):
         runs[tuple(cells)].append(record)
     parts = []
-    for cells, alike in runs.items():
+    for values, alike in runs.items():
         if len(part := experiment.table(alike)):
-            parts.append(part.assign(**dict(zip(extra, cells, strict=True))))
+            parts.append(part.assign(**dict(zip(extra, values, strict=True))))
     if len(parts) < 2:
         return table
     table = pd.concat(parts, ignore_index=True)
