@@ -1,4 +1,4 @@
-// The exact sampler of theory/logits.py for W = I: O(K) work a task, whatever d is.
+// Definition 1, drawn exactly in K dimensions: the other d - K matter only through lengths.
 window.IsotropySampler = (() => {
   "use strict";
 
@@ -39,57 +39,76 @@ window.IsotropySampler = (() => {
       }
     }
 
-    function fillWithDirection(vector) {
-      let squared = 0;
-      for (let i = 0; i < vector.length; i++) squared += (vector[i] = normal()) ** 2;
-      const length = Math.sqrt(squared);
-      for (let i = 0; i < vector.length; i++) vector[i] /= length;
-      return vector;
+    return { normal, chiSquared };
+  }
+
+  function dot(a, b) {
+    let sum = 0;
+    for (let i = 0; i < a.length; i++) sum += a[i] * b[i];
+    return sum;
+  }
+
+  function addMultiple(target, factor, vector) {
+    for (let i = 0; i < target.length; i++) target[i] += factor * vector[i];
+  }
+
+  // Both families have two singular values, one on a few random directions and one on the rest.
+  // So up to a rotation, the centres are the columns of low·I + (high - low)·QQᵀ.
+  function centreSampler({ counts, family, rank, energy }, random) {
+    const classes = counts.length;
+    const high = Math.sqrt(energy / rank);
+    const low = family === "flat" ? 0 : Math.sqrt((energy - energy / rank) / (classes - 1));
+    const frame = Array.from({ length: family === "flat" ? rank : 1 }, () => new Float64Array(classes));
+    return {
+      redraw() {
+        frame.forEach((column, done) => {
+          for (let i = 0; i < classes; i++) column[i] = random.normal();
+          for (let j = 0; j < done; j++) addMultiple(column, -dot(frame[j], column), frame[j]);
+          addMultiple(column, 1 / Math.sqrt(dot(column, column)) - 1, column);
+        });
+      },
+      centre(k, target = new Float64Array(classes)) {
+        target.fill(0)[k] = low;
+        for (const column of frame) addMultiple(target, (high - low) * column[k], column);
+        return target;
+      },
+      overlaps(x, target = new Float64Array(classes)) {
+        addMultiple(target.fill(0), low, x);
+        for (const column of frame) addMultiple(target, (high - low) * dot(column, x), column);
+        return target;
+      },
+      squaredLength(k) {
+        return frame.reduce((sum, column) => sum + (high ** 2 - low ** 2) * column[k] ** 2, low ** 2);
+      },
+    };
+  }
+
+  // Counts the classifier's answers to queries from one class. Each call of run() adds tasks.
+  function simulation(settings, queryClass, seed) {
+    const { counts, dim, rule } = settings;
+    const classes = counts.length;
+    const random = randomSource(seed);
+    const centres = centreSampler(settings, random);
+    const query = new Float64Array(classes);
+    const overlaps = new Float64Array(classes);
+
+    function score(k, querySquared) {
+      const meanNoise = random.normal() / Math.sqrt(counts[k]);
+      if (rule === "nearest") {
+        const apart = Math.sqrt(Math.max(querySquared - 2 * overlaps[k] + centres.squaredLength(k), 0));
+        return -((apart + meanNoise) ** 2) - random.chiSquared(dim - 1) / counts[k];
+      }
+      return (overlaps[k] + Math.sqrt(querySquared) * meanNoise) * (rule === "sums" ? counts[k] : 1);
     }
 
-    return { normal, chiSquared, fillWithDirection };
-  }
-
-  function spikedSpectrum(classes, rank, energy) {
-    const rest = Math.sqrt((energy - energy / rank) / (classes - 1));
-    return Float64Array.from({ length: classes }, (_, i) => (i ? rest : Math.sqrt(energy / rank)));
-  }
-
-  // Counts the model's answers to queries from one class. Each call of run() adds tasks.
-  function simulation({ counts, dim, rank, energy, normalize }, queryClass, seed) {
-    const classes = counts.length;
-    const spectrum = spikedSpectrum(classes, rank, energy);
-    const random = randomSource(seed);
-    const gain = counts.map((count) => (normalize ? 1 : count));
-    const spread = counts.map((count) => (normalize ? 1 / Math.sqrt(count) : Math.sqrt(count)));
-    const u = new Float64Array(classes);
-    const rivals = new Float64Array(classes - 1);
-
     function answer() {
-      random.fillWithDirection(u);
-      let querySquared = random.chiSquared(dim - classes);
-      let own = 0;
-      let allSquared = 0;
-      for (let i = 0; i < classes; i++) {
-        const y = spectrum[i] * u[i] + random.normal();
-        querySquared += y * y;
-        own += u[i] * spectrum[i] * y;
-        allSquared += (spectrum[i] * y) ** 2;
-      }
-      const leftover = Math.sqrt(Math.max(allSquared - own * own, 0));
-      const queryLength = Math.sqrt(querySquared);
-      random.fillWithDirection(rivals);
-      let winner = 0;
-      let best = -Infinity;
-      for (let k = 0, rival = 0; k < classes; k++) {
-        const score = k === queryClass ? own : leftover * rivals[rival++];
-        const logit = gain[k] * score + spread[k] * queryLength * random.normal();
-        if (logit > best) {
-          winner = k;
-          best = logit;
-        }
-      }
-      return winner;
+      centres.redraw();
+      centres.centre(queryClass, query);
+      for (let i = 0; i < classes; i++) query[i] += random.normal();
+      centres.overlaps(query, overlaps);
+      const querySquared = dot(query, query) + random.chiSquared(dim - classes);
+      const scores = counts.map((_, k) => score(k, querySquared));
+      return scores.indexOf(Math.max(...scores));
     }
 
     return {
@@ -112,5 +131,5 @@ window.IsotropySampler = (() => {
     };
   }
 
-  return { randomSource, spikedSpectrum, simulation };
+  return { randomSource, centreSampler, simulation };
 })();

@@ -4,34 +4,59 @@ document.addEventListener("DOMContentLoaded", () => {
   const root = document.getElementById("explorer");
   if (!root) return;
 
-  const { randomSource, spikedSpectrum, simulation } = window.IsotropySampler;
-  const TASKS = { current: 20000, curve: 4000, batch: 200 };
+  const { randomSource, centreSampler, simulation } = window.IsotropySampler;
+  const TASKS = { current: 20000, curve: 4000, batch: 100 };
   const FRAME_BUDGET_MS = 10;
   const CURVE_POINTS = 12;
-  const PLOT = { left: 42, right: 232, top: 12, bottom: 152 };
+  const PLOT = { left: 48, right: 232, top: 12, bottom: 152 };
 
   const control = (name) => root.querySelector(`[name="${name}"]`);
   const part = (name) => root.querySelector(`[data-part="${name}"]`);
   const percent = (share) => `${(100 * share).toFixed(1)}%`;
   let frame = 0;
 
+  // The classes and the family come first, since they set the limits of the others.
+  const NAMES = ["classes", "family", "rank", "dim", "imbalance", "examples", "signal", "rule"];
+  const DEFAULTS = Object.fromEntries(NAMES.map((name) => [name, control(name).value]));
+
+  // The browser clamps a slider to its limits, which keeps stable rank ≤ K ≤ d.
+  function applyLimits() {
+    control("rank").max = control("dim").min = control("classes").value;
+    control("rank").step = control("family").value === "flat" ? 1 : 0.1;
+  }
+
+  function address() {
+    const changed = NAMES.filter((name) => control(name).value !== DEFAULTS[name]);
+    const query = new URLSearchParams(changed.map((name) => [name, control(name).value]));
+    return location.pathname + (changed.length ? `?${query}` : "") + location.hash;
+  }
+
+  function followAddress() {
+    const query = new URLSearchParams(location.search);
+    for (const name of NAMES) {
+      const [given, options] = [query.get(name) ?? "", control(name).options];
+      const valid = options ? [...options].some(({ value }) => value === given) : /^\d+(\.\d+)?$/.test(given);
+      control(name).value = valid ? given : DEFAULTS[name];
+      applyLimits();
+    }
+    restart();
+  }
+
   function readSettings() {
-    const classes = control("classes").valueAsNumber;
-    // The browser clamps a slider to its limits, which keeps stable rank ≤ K ≤ d.
-    control("rank").max = classes;
-    control("dim").min = classes;
+    applyLimits();
     const value = (name) => control(name).valueAsNumber;
     for (const output of root.querySelectorAll("[data-value]")) {
       output.textContent = value(output.dataset.value);
     }
-    const weights = Array.from({ length: classes }, (_, k) => value("imbalance") ** (-k / (classes - 1)));
-    const scale = (value("examples") * classes) / weights.reduce((a, b) => a + b);
+    const classes = value("classes");
+    const count = (_, k) => Math.round(value("examples") * value("imbalance") ** (1 - k / (classes - 1)));
     return {
-      counts: weights.map((weight) => Math.max(1, Math.round(weight * scale))),
+      counts: Array.from({ length: classes }, count),
       dim: value("dim"),
       rank: value("rank"),
       energy: value("signal") * classes,
-      normalize: control("normalize").checked,
+      family: control("family").value,
+      rule: control("rule").value,
     };
   }
 
@@ -51,26 +76,30 @@ document.addEventListener("DOMContentLoaded", () => {
         line(PLOT.left, upward(share), PLOT.right, upward(share), "grid") +
         text(PLOT.left - 5, upward(share) + 4, `${Math.round(100 * share * top)}%`, "end"),
     );
-    return levels.join("") + text(across(0.5), 185, xLabel);
+    return levels.join("") + text(across(0.5), 187, xLabel);
   }
 
-  // Each centre at its true length and its true angle to the strongest direction.
-  function drawCentres({ counts, rank, energy }) {
-    const [strongest, other] = spikedSpectrum(counts.length, rank, energy);
-    const column = randomSource(1).fillWithDirection(new Float64Array(counts.length));
-    const widest = Math.max(...column.map(Math.abs)) * Math.sqrt(energy);
-    const unit = Math.min(108 / (widest + 1), 76 / (Math.sqrt(energy / counts.length) + 1));
-    const centres = counts.map((_, k) => {
-      const cx = 120 + unit * strongest * column[k];
-      const cy = 84 + unit * other * Math.sqrt(1 - column[k] ** 2) * (k % 2 ? 1 : -1);
-      const style = k === 0 ? "majority" : k === counts.length - 1 ? "minority" : "other";
-      return (
-        line(120, 84, cx, cy, style) +
-        element("circle", { cx, cy, r: unit, class: `${style} faint` }) +
-        element("circle", { cx, cy, r: 2.5, class: style })
+  // A flat picture cannot show K centres at right angles, but their overlaps can.
+  function drawCentres(settings) {
+    const classes = settings.counts.length;
+    const centres = centreSampler(settings, randomSource(1));
+    centres.redraw();
+    const side = 162 / classes;
+    const cells = settings.counts.flatMap((_, row) => {
+      const overlaps = [...centres.overlaps(centres.centre(row))];
+      const [largest, y] = [overlaps.indexOf(Math.max(...overlaps)), 6 + row * side];
+      const squares = overlaps.map((overlap, k) =>
+        element("rect", {
+          ...{ x: 39 + k * side, y, width: side, height: side },
+          class: overlap > 0 ? "alike" : "opposed",
+          opacity: Math.tanh((Math.abs(overlap) * classes) / settings.energy).toFixed(3),
+        }),
       );
+      const dot = { cx: 39 + (largest + 0.5) * side, cy: y + side / 2, r: Math.min(side / 4, 4) };
+      return [...squares, element("circle", dot)];
     });
-    part("centres").innerHTML = line(4, 84, 236, 84, "grid") + centres.join("") + text(120, 185, "strongest direction");
+    const border = element("rect", { x: 39, y: 6, width: 162, height: 162, class: "grid border" });
+    part("centres").innerHTML = border + cells.join("") + text(120, 187, "dot: largest in its row");
   }
 
   function drawAccuracy({ counts, rank }, ranks, groups) {
@@ -87,7 +116,7 @@ document.addEventListener("DOMContentLoaded", () => {
     });
     part("accuracy").innerHTML =
       axes(1, "stable rank") +
-      ticks.map((tick) => text(x(tick), 167, tick)).join("") +
+      ticks.map((tick) => text(x(tick), 169, tick)).join("") +
       line(x(rank), PLOT.top, x(rank), PLOT.bottom, "other") +
       curves.join("");
   }
@@ -99,21 +128,32 @@ document.addEventListener("DOMContentLoaded", () => {
     const bars = shares.map((share, k) => {
       const [x, y] = [across(k / shares.length), upward(share / top)];
       const bar = { x: x + 0.1 * width, y, width: 0.8 * width, height: PLOT.bottom - y };
-      const label = k % Math.ceil(shares.length / 9) ? "" : text(x + width / 2, 167, counts[k]);
+      const label = k % Math.ceil(shares.length / 5) ? "" : text(x + width / 2, 169, counts[k]);
       return element("rect", { ...bar, class: k ? "other" : "majority" }) + label;
     });
-    part("mistakes").innerHTML = axes(top, "examples of the class answered") + bars.join("");
+    part("mistakes").innerHTML = axes(top, "examples of the answer") + bars.join("");
   }
 
-  function showPython({ counts, dim, rank, energy, normalize }) {
+  function showPython({ counts, dim, rank, energy, family, rule }) {
+    const numbers = counts.reduce((a, b) => a + b) * dim;
+    const tasks = Math.min(TASKS.current, Math.floor(2e8 / numbers));
+    const measure =
+      rule === "nearest"
+        ? [
+            `    tasks = icl.sample_tasks(spectrum, counts, ${dim}, ${tasks}, k)`,
+            "    print((icl.nearest_mean(tasks).argmax(dim=1) == k).float().mean().item())",
+          ]
+        : [
+            `    error = icl.error_rate(spectrum, counts, ${dim}, k${rule === "sums" ? "" : ", normalize_counts=True"})`,
+            "    print(1 - error.value)",
+          ];
     part("python").textContent = [
       "import isotropy_icl as icl",
       "",
-      `spectrum = icl.spiked_spectrum(n_classes=${counts.length}, stable_rank=${rank}, energy=${energy})`,
+      `spectrum = icl.${family}_spectrum(${counts.length}, ${rank}, energy=${energy})`,
       `counts = [${counts.join(", ")}]`,
       `for k in (0, ${counts.length - 1}):  # the largest class, then the smallest`,
-      `    error = icl.error_rate(spectrum, counts, ${dim}, k${normalize ? ", normalize_counts=True" : ""})`,
-      "    print(1 - error.value)",
+      ...measure,
     ].join("\n");
   }
 
@@ -121,7 +161,8 @@ document.addEventListener("DOMContentLoaded", () => {
     cancelAnimationFrame(frame);
     const settings = readSettings();
     const classes = settings.counts.length;
-    const ranks = Array.from({ length: CURVE_POINTS }, (_, i) => classes ** (i / (CURVE_POINTS - 1)));
+    const spaced = Array.from({ length: CURVE_POINTS }, (_, i) => classes ** (i / (CURVE_POINTS - 1)));
+    const ranks = settings.family === "flat" ? [...new Set(spaced.map(Math.round))] : spaced;
     const groups = Object.entries({ majority: 0, minority: classes - 1 }).map(([name, k]) => ({
       name,
       current: simulation(settings, k, k),
@@ -157,5 +198,12 @@ document.addEventListener("DOMContentLoaded", () => {
   }
 
   root.addEventListener("input", restart);
-  restart();
+  root.addEventListener("change", () => history.replaceState(null, "", address()));
+  part("reset").addEventListener("click", () => {
+    history.pushState(null, "", location.pathname + location.hash);
+    followAddress();
+  });
+  window.addEventListener("popstate", followAddress);
+  window.addEventListener("pageshow", (event) => event.persisted && followAddress());
+  followAddress();
 });

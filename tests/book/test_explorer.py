@@ -1,5 +1,6 @@
 import contextlib
 import io
+import re
 import shutil
 
 import numpy as np
@@ -15,6 +16,7 @@ def site(tmp_path_factory):
     folder = shutil.copytree(shipped_root() / "book/_static", tmp_path_factory.mktemp("x") / "site")
     (folder / "index.html").write_text(
         '<meta charset="utf-8"><link rel="icon" href="data:,">'
+        '<link rel="stylesheet" href="explorer.css">'
         '<script src="explorer.js"></script><script src="explorer-sampler.js"></script>'
         + (shipped_root() / "book/_explorer.html").read_text()
     )
@@ -29,20 +31,26 @@ def shown(page, part):
     return page.text_content(f'[data-part="{part}"]')
 
 
+def state(page):
+    settle(page)
+    values = page.eval_on_selector_all("[name]", "all => all.map(e => [e.name, e.value])")
+    return dict(values), shown(page, "python"), shown(page, "minority")
+
+
 @pytest.mark.parametrize(
-    ("sliders", "normalize"),
+    "query",
     [
-        ({}, False),
-        ({"imbalance": 12, "rank": 1.5}, True),
-        ({"classes": 2, "dim": 2, "rank": 1, "signal": 4}, False),
-        ({"classes": 32, "dim": 512, "rank": 9, "examples": 7, "signal": 20}, False),
+        "",
+        "imbalance=12&rank=1.5&rule=averages",
+        "classes=2&dim=2&rank=1&signal=4",
+        "classes=32&dim=512&rank=9&examples=7&signal=20",
+        "family=flat&rank=3",
+        "family=flat&rank=2&rule=nearest&signal=12&examples=1",
+        "rank=1.3&rule=nearest&signal=9",
     ],
 )
-def test_numbers_match_the_python_call_that_it_shows(page, sliders, normalize):
-    page.goto("index.html")
-    for name, value in sliders.items():
-        page.fill(f'[name="{name}"]', str(value))
-    page.set_checked('[name="normalize"]', normalize)
+def test_numbers_match_the_python_call_that_it_shows(page, query):
+    page.goto(f"index.html?{query}")
     settle(page)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         exec(shown(page, "python"), {})
@@ -57,7 +65,7 @@ def test_wrong_answers_match_error_rate(page, dim):
     page.goto("index.html")
     answers = page.evaluate(
         """dim => {
-            const task = {counts: [7, 1, 3, 2], dim, rank: 1.6, energy: 30, normalize: false};
+            const task = {counts: [7, 1, 3, 2], dim, rank: 1.6, energy: 30, rule: "sums"};
             const run = IsotropySampler.simulation(task, 3, 0);
             run.run(200000);
             return run.answers;
@@ -71,9 +79,47 @@ def test_wrong_answers_match_error_rate(page, dim):
 
 def test_works_by_keyboard_and_keeps_the_settings_valid(page):
     page.goto("index.html")
-    for key in ["Tab", "End", "Tab", "Home", "Tab", "Home", "Tab", "Tab", "Tab", "Tab", "Space"]:
+    tour = ["Tab", "End", "Tab", "Tab", "Tab", "ArrowDown", "Tab", "Home", "Tab", "Home"]
+    for key in tour:
         page.keyboard.press(key)
     settle(page)
-    assert "n_classes=2, stable_rank=2," in shown(page, "python")
+    assert "spiked_spectrum(2, 2," in shown(page, "python")
     assert "counts, 2, k, normalize_counts=True" in shown(page, "python")
     assert "NaN" not in page.inner_html("#explorer")
+
+
+def test_a_reload_a_link_and_back_all_restore_the_settings(page):
+    page.goto("index.html?rank=junk&rule=<b>")
+    start = state(page)
+    assert (start[0]["rank"], start[0]["rule"]) == ("2", "sums")
+    page.fill('[name="classes"]', "24")
+    page.fill('[name="rank"]', "15")
+    page.select_option('[name="rule"]', "averages")
+    changed = state(page)
+    page.reload()
+    assert state(page) == changed != start
+    page.goto("index.html?signal=3")
+    page.go_back()
+    assert state(page) == changed
+    page.click('[data-part="reset"]')
+    assert state(page) == start
+    page.go_back()
+    page.wait_for_function("document.querySelector('[name=rank]').value == 15")
+    assert state(page) == changed
+
+
+def test_imbalance_is_the_ratio_of_counts_and_only_hurts_the_minority(page):
+    page.goto("index.html?examples=1")
+    accuracies = []
+    for imbalance in (2, 4, 8, 20):
+        page.fill('[name="imbalance"]', str(imbalance))
+        _, python, minority = state(page)
+        assert re.search(rf"counts = \[{imbalance}, .* 1\]", python)
+        accuracies.append(float(minority.rstrip("%")))
+    assert accuracies == sorted(accuracies, reverse=True)
+
+
+@pytest.mark.parametrize(("rank", "n_overlapping"), [(10, 10), (1, 100)])
+def test_isotropic_centres_overlap_only_with_themselves(page, rank, n_overlapping):
+    page.goto(f"index.html?rank={rank}")
+    assert page.locator('rect[opacity]:not([opacity="0.000"])').count() == n_overlapping
