@@ -30,7 +30,9 @@ parts:
     chapters:
       - file: manual/notebooks
       - file: manual/runs
+      - file: manual/gpu
       - file: manual/checkpoints
+      - file: manual/own-models
       - file: manual/own-model-and-words
       - file: manual/command-line
       - file: manual/library

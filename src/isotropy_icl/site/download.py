@@ -56,7 +56,9 @@ def _installation(repository: str, commit: str | None) -> NotebookNode:
         )
     return new_code_cell(
         f"# Built with {release}. An installed copy is left as it is.\n"
-        "import importlib.util\n\n"
+        "import importlib.util\nimport sys\n\n"
+        "# Colab has all that a chapter needs, and the site's builder would replace its packages.\n"
+        'flags = "--no-deps" if "google.colab" in sys.modules else ""\n'
         'if importlib.util.find_spec("isotropy_icl") is None:\n'
-        f"    %pip install --quiet git+{repository}" + (f"@{commit}" if commit else "")
+        f"    %pip install --quiet {{flags}} git+{repository}" + (f"@{commit}" if commit else "")
     )
