@@ -35,6 +35,7 @@ sphinx:
       - sphinxcontrib.bibtex
     autodoc_member_order: bysource
     autodoc_typehints: none
+    bibtex_cite_id: "{key}"
     bibtex_default_style: plain
     bibtex_reference_style: author_year
     html_context:

@@ -323,7 +323,7 @@ chapter.claim(
 #
 # $$\frac{P(\text{label} \mid \text{examples},\ \text{query})}{P(\text{label} \mid \text{examples},\ \texttt{N/A})}.$$
 #
-# This is the *contextual calibration* of Zhao and colleagues ([related work](../related-work.md)). It
+# This is the *contextual calibration* of [Zhao and colleagues](../related-work.md#zhao2021calibrate). It
 # costs one more query a prompt, and needs no labelled data. The runs of the
 # [language-model chapter](language_models.ipynb) keep the corrected answer beside the plain one.
 

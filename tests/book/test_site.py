@@ -5,12 +5,15 @@ import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import numpy as np
 import pytest
 from bs4 import BeautifulSoup
+from matplotlib.colors import to_hex
 from rehearsal import uncontrolled
 
 from isotropy_icl._project import shipped_root
-from isotropy_icl.chapter.claims import PAPER_ITEMS
+from isotropy_icl.chapter import plots
+from isotropy_icl.chapter.claims import OURS, PAPER_ITEMS
 
 pytestmark = pytest.mark.book
 
@@ -18,7 +21,7 @@ PAGES = re.findall(r"(?:file|root): (\S+)", (shipped_root() / "_toc.yml").read_t
 CHAPTERS = [page.removeprefix("notebooks/") for page in PAGES if page.startswith("notebooks/")]
 STRAY = (
     r"\bnan\b|\bNaN\b|\[\s*,|\w+Warning\b|Loading weights|it/s\]|/tmp/|/home/|/root/|site-packages"
-    rf"|{re.escape(str(shipped_root()))}|\$[^$\s][^$]*\$|\\[a-z]{{3,}}|\*\*\w"
+    rf"|{re.escape(str(shipped_root()))}|\$[^$\s][^$]*\$|\\[a-z]{{3,}}|\*\*\w|[-−]0\.0+(?![\d])"
 )
 
 
@@ -28,7 +31,7 @@ def site(build):
 
 
 @pytest.mark.parametrize("name", PAGES)
-def test_page_renders_on_a_phone_and_fits_its_formulas_on_a_laptop(page, name):
+def test_page_renders_on_a_phone_and_fits_its_formulas_at_any_width(page, name):
     page.goto(f"{name}.html")
     page.evaluate("window.MathJax?.startup?.promise")
     assert page.locator("article .math:not(:has(mjx-container)), mjx-merror").count() == 0
@@ -45,9 +48,13 @@ def test_page_renders_on_a_phone_and_fits_its_formulas_on_a_laptop(page, name):
     )
     assert re.findall(STRAY, page.inner_text("article")) == []
 
-    page.set_viewport_size({"width": 1280, "height": 900})
     cut_off = "all => all.filter(e => e.scrollWidth > e.clientWidth + 2).map(e => e.textContent)"
-    assert page.eval_on_selector_all("div.math, div.math mjx-container", cut_off) == []
+    scrolling = "all => all.filter(e => getComputedStyle(e).overflowX != 'visible').length"
+    for width in (375, 560, 1280):
+        page.set_viewport_size({"width": width, "height": 900})
+        boxes = "div.math, div.math mjx-container, .narrow-formula, .claim"
+        assert page.eval_on_selector_all(boxes, cut_off) == []
+        assert page.eval_on_selector_all("span.math", scrolling) == 0
 
 
 def test_every_link_and_image_exists(site):
@@ -100,3 +107,100 @@ def test_one_search_box_that_finds_stable_rank(page):
     assert page.locator(".search-button__button:visible").count() == 1
     page.goto("search.html?q=stable+rank")
     page.wait_for_selector('#search-results a[href*="notebooks/setting.html"]')
+
+
+def first_results(page, query):
+    page.goto(f"search.html?q={query}")
+    page.wait_for_selector("#search-results :text-matches('Search finished|did not match')")
+    return page.eval_on_selector_all("#search-results li > a", "all => all.map(a => a.href)")
+
+
+def test_search_finds_a_numbered_statement_first_and_quotes_no_tex(page):
+    assert first_results(page, "Lemma+99") == []
+    assert first_results(page, "lemma+14")[0].endswith("implicit_bias.html#lemma-14")
+    statement = first_results(page, "Lemma+7")[0]
+    page.wait_for_selector("#search-results .context")
+    assert "\\" not in page.inner_text("#search-results")
+    page.goto(statement)
+    assert page.inner_text(":target").startswith("Lemma 7")
+
+
+def test_every_item_has_a_statement_and_references_lead_to_it(site):
+    pages = {name: (site / f"{name}.html").read_text() for name in PAGES}
+    for item in PAPER_ITEMS:
+        assert f'id="{item.lower().replace(" ", "-")}"' in "".join(pages.values()), item
+    assert 'href="theorem_5.html#theorem-5"' in pages["notebooks/setting"]
+    assert 'href="../related-work.html#zhao2021calibrate"' in pages["notebooks/beyond_the_paper"]
+
+
+def test_the_front_page_shows_verdicts_and_its_tally_filters_the_claims(page, site):
+    claims = json.loads((site / "claims.json").read_text())["claims"]
+    counted = [claim for claim in claims if claim["reference"] != OURS and not claim["slip"]]
+    page.goto("index.html")
+    assert "not in this build" not in page.inner_text("article")
+    assert page.locator("article li .verdict").count() >= 3
+    page.click(".tally a:has(.corrected)")
+    page.wait_for_selector(".tally [aria-current]")
+    expected = sum(claim["verdict"] == "holds with a correction" for claim in counted)
+    assert page.locator(".claim:visible").count() == expected
+    page.click("text=Show all")
+    page.wait_for_selector("#at-a-glance:visible")
+    assert page.locator("#at-a-glance .verdict").count() == len(counted)
+    assert page.locator(".claim:visible").count() == len(claims)
+
+
+def test_a_slider_and_its_chart_share_a_phone_screen(page):
+    page.goto("index.html")
+    first, chart = (page.locator(p).bounding_box() for p in ("[name=rank]", "[data-part=mistakes]"))
+    assert chart["y"] + chart["height"] - first["y"] < 600
+
+
+def test_a_phone_shows_what_scrolls_and_what_copies(page):
+    page.goto("manual/command-line.html")
+    assert page.locator(".copybtn").first.evaluate("b => getComputedStyle(b).opacity") == "1"
+    page.goto("notebooks/language_models.html")
+    page.wait_for_selector(".scroll-hint:visible")
+    unhinted = (
+        "all => all.filter(e => e.scrollWidth > e.clientWidth + 2 && e.previousSibling.hidden)"
+    )
+    assert page.eval_on_selector_all(".scrolls", unhinted) == []
+    page.goto("genindex.html")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+
+
+def test_the_drawer_closes_after_a_tap_and_buttons_keep_the_keyboard(page):
+    page.goto("manual/notebooks.html")
+    page.click(".secondary-toggle")
+    page.click("dialog[open] a[href='#profiles']")
+    assert page.locator("dialog[open]").count() == 0
+    for button, keys in [
+        (".theme-switch-button", ["Enter"]),
+        (".primary-toggle", ["Enter", "Escape"]),
+    ]:
+        page.keyboard.press("Tab")
+        page.locator(f"{button}:visible").focus()
+        for key in keys:
+            page.keyboard.press(key)
+        assert page.evaluate("selector => document.activeElement.matches(selector)", button)
+
+
+def test_every_series_stands_out_in_dark_mode(page):
+    page.emulate_media(color_scheme="dark")
+    page.goto("notebooks/setting.html")
+    colors = ["#ffffff", *plots.COLORS, *map(to_hex, plots.ordered_colors(5))]
+    shown = page.evaluate(
+        """colors => colors.map(color => {
+            const pen = new OffscreenCanvas(1, 1).getContext("2d");
+            pen.filter = getComputedStyle(document.querySelector("figure.result img")).filter;
+            pen.fillStyle = color;
+            pen.fillRect(0, 0, 1, 1);
+            return [...pen.getImageData(0, 0, 1, 1).data].slice(0, 3);
+        })""",
+        colors,
+    )
+    ground, *series = ((np.array(shown) / 255 + 0.055) / 1.055) ** 2.4 @ [
+        0.2126,
+        0.7152,
+        0.0722,
+    ] + 0.05
+    assert min(series) / ground >= 3

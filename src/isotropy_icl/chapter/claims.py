@@ -19,6 +19,8 @@ PAPER_ITEMS = (
     *("Table 1", "Figure 1", "Figure 2", "Figure 3", "Table 2", "Table 3"),
 )
 
+ITEM_NAME = r"(?:Definition|Assumption|Theorem|Lemma|Proposition|Remark|Table|Figure) \d+"
+
 # The reference of a claim that is the book's own.
 OURS = "This book"
 
@@ -65,7 +67,7 @@ class Claim:
     @property
     def item(self) -> str | None:
         """The numbered item that the reference starts with: ``Theorem 21`` in ``Theorem 21(3)``."""
-        start = re.match(r"\w+ \d+", self.reference)
+        start = re.match(ITEM_NAME, self.reference)
         return start[0] if start and start[0] in PAPER_ITEMS else None
 
     def markdown(self) -> str:

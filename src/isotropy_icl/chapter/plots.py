@@ -76,7 +76,7 @@ def find_fonts(figure: Figure) -> None:
 
 def ordered_colors(n: int) -> list[Any]:
     """Colours for curves that have an order, such as growing K."""
-    return list(plt.get_cmap("viridis")(np.linspace(0.05, 0.82, n)))
+    return list(plt.get_cmap("viridis")(np.linspace(0.05, 0.72, n)))
 
 
 def panels(n: int = 1, columns: int = 2, height: float = 3.1, **shared: Any) -> tuple[Figure, Any]:

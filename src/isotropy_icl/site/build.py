@@ -130,6 +130,9 @@ def _configuration(root: Path) -> dict[str, Any]:
     if url and not re.fullmatch(r"https://[\w.:-]+(/[\w.~-]+)+/?", url):
         raise InputError(f"The repository must look like https://HOST/OWNER/NAME, not {url!r}.")
     config["repository"] = {"url": url.rstrip("/").removesuffix(".git")}
+    sphinx = config.setdefault("sphinx", {})
+    own_list = sphinx.setdefault("config", {}).get("extensions")
+    (own_list or sphinx.setdefault("extra_extensions", [])).append("isotropy_icl.site.extension")
     return config
 
 
@@ -143,8 +146,7 @@ def _announced(config: dict[str, Any], runs: list[Executed]) -> dict[str, Any]:
         notice = "This build changes some of the book's parameters."
     else:
         return config
-    sphinx = config.setdefault("sphinx", {}).setdefault("config", {})
-    sphinx.setdefault("html_theme_options", {})["announcement"] = notice
+    config["sphinx"]["config"].setdefault("html_theme_options", {})["announcement"] = notice
     return config
 
 

@@ -2,7 +2,7 @@
 
 from html import escape
 
-from isotropy_icl.chapter.claims import Claim, Verdict
+from isotropy_icl.chapter.claims import OURS, Claim, Verdict
 
 
 def block(tag: str, attributes: str, *paragraphs: str) -> str:
@@ -22,4 +22,5 @@ def claim_card(claim: Claim, link: str | None = None) -> str:
         title = f'<a href="{link}">{title}</a>'
     heading = f'<p class="claim-head"><strong>{title}</strong> {badge(claim.verdict)}</p>'
     style = Verdict(claim.verdict).name.lower()
-    return block("div", f'class="claim {style}"{anchor}', heading, claim.markdown())
+    counted = "" if claim.slip or claim.reference == OURS else " counted"
+    return block("div", f'class="claim {style}{counted}"{anchor}', heading, claim.markdown())

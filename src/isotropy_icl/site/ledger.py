@@ -28,10 +28,12 @@ def write_ledger(runs: list[Executed], stage: Path, profile: str, device: str) -
         for run in runs
         for claim in (Claim(**record["claim"]) for record in run.records("claim"))
     ]
-    papers = [pair for pair in claims if pair[0].reference != OURS]
+    papers = [pair for pair in claims if pair[0].reference != OURS and not pair[0].slip]
+    slips = [pair for pair in claims if pair[0].slip]
     fragments = {
         "tally": _tally([claim for claim, _ in papers]),
-        "claims": _claims(claims),
+        "claims": _claims(papers, slips, [pair for pair in claims if pair[0].reference == OURS]),
+        "slips": "\n\n".join(claim_card(*pair) for pair in slips),
         "corrections": _cards(papers, Verdict.CORRECTED),
         "contradictions": _cards(papers, Verdict.FAILS),
         "status": _status(runs, profile, device),
@@ -47,7 +49,11 @@ def write_ledger(runs: list[Executed], stage: Path, profile: str, device: str) -
 
 def _tally(claims: list[Claim]) -> str:
     counts = Counter(claim.verdict for claim in claims)
-    parts = [f"<span>{counts[v]} {badge(v)}</span>" for v in Verdict if counts[v]]
+    parts = [
+        f'<a href="claims.html?verdict={v.name.lower()}">{counts[v]} {badge(v)}</a>'
+        for v in Verdict
+        if counts[v]
+    ]
     return f'<p class="tally">{" ".join(parts)}</p>'
 
 
@@ -56,24 +62,32 @@ def _cards(claims: Linked, verdict: Verdict) -> str:
     return "\n\n".join(cards) or "This build found none."
 
 
-def _claims(claims: Linked) -> str:
-    numbered = {item: [pair for pair in claims if pair[0].item == item] for item in PAPER_ITEMS}
-    rows = ["| item | verdicts |", "|---|---|"]
-    for item, pairs in numbered.items():
+def _claims(papers: Linked, slips: Linked, ours: Linked) -> str:
+    numbered = {item: [pair for pair in papers if pair[0].item == item] for item in PAPER_ITEMS}
+    in_text = [pair for pair in papers if not pair[0].item]
+    places = dict(numbered)
+    for claim, link in sorted(in_text, key=lambda pair: pair[0].reference):
+        places.setdefault(claim.reference.partition(",")[0], []).append((claim, link))
+    rows = ["| where | verdicts |", "|---|---|"]
+    for place, pairs in places.items():
         verdicts = [
             f'<a href="{link}">{badge(claim.verdict)}</a> '
-            + escape(claim.reference.removeprefix(item).lstrip(", "))
+            + escape(claim.reference.removeprefix(place).lstrip(", "))
             for claim, link in pairs
         ]
-        rows.append(f"| {item} | {'<br>'.join(verdicts) or 'no chapter of this build covers it'} |")
+        verdicts += [f'<a href="{to}">a slip of the pen</a>' for c, to in slips if c.item == place]
+        rows.append(f"| {place} | {'<br>'.join(verdicts) or 'not in this build'} |")
     sections = {
         "Numbered statements, tables and figures": [p for ps in numbered.values() for p in ps],
-        "Claims in the paper's text": [
-            pair for pair in claims if not pair[0].item and pair[0].reference != OURS
-        ],
-        "This book's own claims": [pair for pair in claims if pair[0].reference == OURS],
+        "Claims in the paper's text": in_text,
+        "Slips of the pen": slips,
+        "This book's own claims": ours,
     }
-    parts = ["## At a glance", "\n".join(rows)]
+    scope = (
+        f"All {len(papers)} verdicts on the paper's results. The page ends with {len(slips)} on "
+        f"slips of the pen and {len(ours)} on this book's own claims, which are not counted."
+    )
+    parts = ["## At a glance", scope, "\n".join(rows)]
     for title, pairs in sections.items():
         if pairs:
             parts += [f"## {title}", *(claim_card(*pair) for pair in pairs)]

@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import re
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ from isotropy_icl.site.sources import Notebook, has_tag
 _NOTEBOOK_BRANCH = "notebooks"
 # Files here are copied to the site's root as they are.
 EXTRA = "_extra"
+# An entry of the bibliography, whose anchor Sphinx does not know in time to check a link.
+_CITATION = re.compile(r"\[([^][]+)\]\(\.\./related-work\.md#([a-z]+\d{4}[a-z]+)\)")
 _FOLDS = {"chapter.figure(": "how it is drawn", "chapter.claim(": "how it is judged"}
 
 
@@ -82,6 +85,7 @@ def _tidy_cells(run: Executed, which: str) -> list[NotebookNode]:
 def _page_cells(cell: NotebookNode, files: Path) -> list[NotebookNode]:
     """The cell, followed by what its `Chapter` calls showed, as Markdown."""
     if cell.cell_type != "code":
+        cell.source = _CITATION.sub(r'<a href="../related-work.html#\2">\1</a>', cell.source)
         return [cell]
     shown = [new_markdown_cell(_markdown(out, files)) for out in cell.outputs if record_of(out)]
     cell.outputs = [output for output in cell.outputs if not record_of(output)]

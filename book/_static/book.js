@@ -1,0 +1,37 @@
+// The claims page's filter, and repairs to the theme for phones and keyboards.
+document.addEventListener("DOMContentLoaded", () => {
+  "use strict";
+  const all = (selector, root = document) => [...root.querySelectorAll(selector)];
+
+  function filterClaims() {
+    const verdict = new URLSearchParams(location.search).get("verdict");
+    const chosen = all(".tally a").find((link) => link.search === `?verdict=${verdict}`);
+    if (!chosen || chosen.pathname.replace(/\.html$/, "") !== location.pathname.replace(/\.html$/, "")) return;
+    chosen.setAttribute("aria-current", "true");
+    chosen.parentElement.insertAdjacentHTML("beforeend", '<a href="claims.html">Show all</a>');
+    for (const card of all(".claim")) card.hidden = !card.matches(`.counted.${verdict}`);
+    for (const part of all("article section section, article dl")) {
+      part.hidden = !part.querySelector(".claim:not([hidden])");
+    }
+  }
+
+  function hintAtScrolling() {
+    for (const box of all(".scrolls, .pst-scrollable-table-container, .cell_output .output:has(table)")) {
+      const hint = Object.assign(document.createElement("p"), { className: "scroll-hint", hidden: true });
+      hint.textContent = "Scroll sideways for more →";
+      box.before(hint);
+      const watcher = new ResizeObserver(() => (hint.hidden = box.scrollWidth <= box.clientWidth + 2));
+      for (const part of [box, ...all("table", box)]) watcher.observe(part);
+    }
+  }
+
+  filterClaims();
+  hintAtScrolling();
+
+  // The theme blurs a button once it is pressed, which sends a keyboard back to the top.
+  for (const button of all(".theme-switch-button, .sidebar-toggle, .btn-fullscreen-button")) {
+    button.blur = () => button.matches(":focus-visible") || HTMLElement.prototype.blur.call(button);
+  }
+  // A link within the page would otherwise leave the drawer over what it leads to.
+  document.addEventListener("click", ({ target }) => target.closest("dialog a[href]")?.closest("dialog").close());
+});
