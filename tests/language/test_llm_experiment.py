@@ -16,6 +16,7 @@ import isotropy_icl as icl
 from isotropy_icl import cli
 from isotropy_icl._project import shipped_root
 from isotropy_icl._values import parse_assignments, read_value
+from isotropy_icl.cli import runs
 from isotropy_icl.experiments import load_results
 from isotropy_icl.experiments.llm import experiment as llm
 from isotropy_icl.experiments.llm import settings as llm_design
@@ -311,3 +312,13 @@ def test_no_records_give_empty_tables():
     assert {"model", "subset", "pattern", "stable_rank", "n_prompts", "accuracy"} <= set(table)
     assert llm_tables.trend_table(llm_tables.gap_table(table), "gap").empty
     assert llm_tables.prompt_table([]).empty
+
+
+def test_the_manuals_table_fits_its_command_which_ends_as_the_manual_says(tmp_path, monkeypatch):
+    page = (shipped_root() / "book/manual/own-model-and-words.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my-words.csv").write_text(re.search(r"(?s)```text\n(.*?)```", page)[1])
+    lines = re.findall(r"(?m)^isotropy-icl .*", page.replace("\\\n", ""))
+    run, build = map(shlex.split, lines[:2])
+    overrides = runs._overrides("llm", run[8::2], [run[4]], run[6], None)
+    assert shlex.split(runs._build_command(plan(**overrides), set(overrides), None)) == build

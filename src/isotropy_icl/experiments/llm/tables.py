@@ -8,7 +8,7 @@ A record holds, for each pattern, classes as indices into its ``classes``:
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,16 @@ _TREND_COLUMNS = ["model", "pattern", "n_subsets", "mean", *Trend._fields]
 
 def short_name(model: str) -> str:
     return re.split(r"[/\\]", model.rstrip("/\\"))[-1]
+
+
+def short_names(models: Iterable[str]) -> dict[str, str]:
+    """Names that fit a legend, unless two models would then share one.
+
+    >>> short_names(["HuggingFaceTB/SmolLM2-135M-Instruct"])
+    {'HuggingFaceTB/SmolLM2-135M-Instruct': 'SmolLM2-135M'}
+    """
+    names = {model: short_name(model).removesuffix("-Instruct") for model in models}
+    return names if len(set(names.values())) == len(names) else {model: model for model in names}
 
 
 def _patterns(
