@@ -291,8 +291,9 @@ chapter.table(looks, "The share of attention on the query's own class. Even is $
 #   drawn one by one. Clones should agree in sign, and then one good draw serves every layer. The paper
 #   does not say which it used.
 #
-# The experiment `initialisation` trains each seed from its usual start and from one of these. It stops
-# early, so we first ask the full runs how soon a head shows the sign that it ends with.
+# `isotropy-icl run initialisation` trains each seed from its usual start and from one of these:
+# negated for one layer, and clones for more. The recorded runs try clones only with $K = 5$ and three
+# layers. All stop early, so we first ask the full runs how soon a head shows the sign that it ends with.
 
 # %%
 HEAD = [*RUN, "layer", "head"]

@@ -10,9 +10,11 @@ import torch
 from isotropy_icl.experiments.training.protocol import Point, Row
 from isotropy_icl.experiments.training.settings import NOT_EMPTY
 from isotropy_icl.experiments.transformer.experiment import (
-    TransformerExperiment,
+    SMOKE,
     TransformerSettings,
+    TransformerTraining,
     TransformerUnit,
+    transformer_units,
 )
 from isotropy_icl.models.transformer import Transformer
 from isotropy_icl.runs.experiment import Record, Result
@@ -32,7 +34,7 @@ class InitialisationUnit(TransformerUnit):
     start: Start
 
 
-class InitialisationExperiment(TransformerExperiment):
+class InitialisationExperiment(TransformerTraining[InitialisationSettings, InitialisationUnit]):
     """Nothing is tested. A record holds each head's trace ratio before and after training."""
 
     name = "initialisation"
@@ -41,19 +43,18 @@ class InitialisationExperiment(TransformerExperiment):
 
     def settings(self, profile: str) -> InitialisationSettings:
         # By step 200 the shipped curves show the sign that a head ends with.
-        changes: dict[str, Any] = {
-            "smoke": {"steps": 20},
+        sizes: dict[str, dict[str, Any]] = {
+            "smoke": SMOKE | {"steps": 20},
             "recorded": {"steps": 200, "depth": (1, 3), "seeds": 16, "max_deep_seeds": 10},
             "paper": {"steps": 200, "seeds": 40},
-        }[profile]
-        shared = dict(super().settings(profile)) | changes
-        return InitialisationSettings(**shared, all_deep_models=profile == "paper")
+        }
+        return InitialisationSettings(**sizes[profile], all_deep_models=profile == "paper")
 
-    def units(self, settings: Any) -> Sequence[InitialisationUnit]:
+    def units(self, settings: InitialisationSettings) -> Sequence[InitialisationUnit]:
         """Unless ``starts`` is set, one layer is paired with its negation, and more with clones."""
         units = [
-            InitialisationUnit(**dict(unit) | {"checkpoint": False}, start=start)
-            for unit in super().units(settings)
+            InitialisationUnit.model_validate(dict(unit) | {"checkpoint": False, "start": start})
+            for unit in transformer_units(settings)
             if settings.all_deep_models
             or unit.depth == 1
             or unit.n_classes == min(settings.n_classes)
@@ -61,11 +62,11 @@ class InitialisationExperiment(TransformerExperiment):
         ]
         return sorted(units, key=lambda unit: unit.seed)
 
-    def label(self, unit: Any) -> str:
+    def label(self, unit: InitialisationUnit) -> str:
         return f"{super().label(unit)} {unit.start}"
 
     @torch.no_grad()
-    def new_model(self, unit: Any) -> Transformer:
+    def new_model(self, unit: InitialisationUnit) -> Transformer:
         model = super().new_model(unit)
         layers = model.encoder.layers
         for layer in layers:
@@ -75,14 +76,18 @@ class InitialisationExperiment(TransformerExperiment):
                 layer.load_state_dict(layers[0].state_dict())
         return model
 
-    def measure(self, unit: Any, model: Transformer, point: Point) -> Mapping[str, list[Row]]:
+    def measure(
+        self, unit: InitialisationUnit, model: Transformer, point: Point
+    ) -> Mapping[str, list[Row]]:
         return {}
 
-    def result(self, unit: Any, model: Transformer, data: dict[str, Any], precision: str) -> Result:
+    def result(
+        self, unit: InitialisationUnit, model: Transformer, data: dict[str, Any], precision: str
+    ) -> Result:
         kept = {name: data[name] for name in ("first_losses", "initial_trace_ratio")}
         return Result({**kept, "trace_ratio": data["curve"]["trace_ratio"][-1]}, precision)
 
-    def table(self, records: Sequence[Record[Any]]) -> pd.DataFrame:
+    def table(self, records: Sequence[Record[InitialisationUnit]]) -> pd.DataFrame:
         run = ["n_classes", "depth", "seed", "start", "steps"]
         rows = [
             [
