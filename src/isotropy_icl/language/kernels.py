@@ -16,7 +16,6 @@ from transformers.pytorch_utils import Conv1D
 
 _ATTENTION = "isotropy_icl_blocked"
 _BLOCK = 64
-_GELU_SCALE = 2 * (2 / torch.pi) ** 0.5
 
 
 def available() -> bool:
@@ -29,12 +28,11 @@ def speed_up(model: Any) -> "LastFeedForward":
     body = model.base_model
     if model.device.type == "cpu" and available():
         dtype = _product_dtype(model.dtype)
-        linear = BlasLinear if _blas_is_faster(dtype) else PackedLinear
         for parent in list(body.modules()):
             for name, child in parent.named_children():
                 if type(child) in (nn.Linear, Conv1D):
                     weight = child.weight.T if type(child) is Conv1D else child.weight
-                    setattr(parent, name, linear(weight, child.bias, dtype))
+                    setattr(parent, name, PackedLinear(weight, child.bias, dtype))
             if hasattr(parent, "c_fc") and model.config.activation_function == "gelu_new":
                 parent.c_fc.gelu, parent.act = True, nn.Identity()
         AttentionInterface.register(_ATTENTION, _blocked_attention)
@@ -64,26 +62,6 @@ class PackedLinear(nn.Module):
         after, form = ("gelu", "tanh") if self.gelu else ("none", "")
         wide = x.to(self.packed.dtype)
         y = torch.ops.mkldnn._linear_pointwise(wide, self.packed, self.bias, after, [], form)
-        return y.to(x.dtype)
-
-
-class BlasLinear(nn.Module):
-    """``PackedLinear`` through BLAS, with the weight transposed once."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.transposed = weight.T.to(dtype).contiguous()
-        self.bias = None if bias is None else bias.to(dtype, copy=True)
-        self.gelu = False
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = x.to(self.transposed.dtype) @ self.transposed
-        if self.bias is not None:
-            y += self.bias
-        if self.gelu:
-            # (1 + tanh u) / 2 is sigmoid(2u), and torch's sigmoid is much faster than its tanh.
-            slope = torch.addcmul(y.new_tensor(_GELU_SCALE), y, y, value=0.044715 * _GELU_SCALE)
-            y *= slope.mul_(y).sigmoid_()
         return y.to(x.dtype)
 
 
@@ -141,12 +119,6 @@ def _blocked_attention(
 def _product_dtype(dtype: torch.dtype) -> torch.dtype:
     """Without instructions for a short type, it is far faster to widen, multiply and round."""
     return dtype if _one_dnn_has(dtype) else torch.float32
-
-
-def _blas_is_faster(dtype: torch.dtype) -> bool:
-    """oneDNN wins by wider instructions. Where there are none, MKL's float32 kernel is ahead."""
-    narrow = torch.backends.cpu.get_cpu_capability() == "AVX2"
-    return narrow and dtype == torch.float32 and torch.backends.mkl.is_available()
 
 
 @cache
