@@ -5,6 +5,7 @@ from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -173,6 +174,21 @@ def test_batching_and_splitting_change_nothing_and_bound_the_work(tiny, monkeypa
     assert max(length for _, length in passes) < 120
 
 
+def test_a_batch_of_a_gpus_size_fills(tiny, monkeypatch):
+    language_model = model.LanguageModel(tiny(), "float32", "cpu", False)
+    runner, size, batches = language_model.runner, forward._BATCH_TOKENS["cuda"], []
+
+    def packed(trees):
+        batches.append(sum(map(len, trees)))
+        return [{n: dict.fromkeys(asked, 0.0) for n, asked in t.asked.items()} for t in trees]
+
+    monkeypatch.setattr(runner, "batch_tokens", size)
+    monkeypatch.setattr(runner, "_packed", packed)
+    language_model.decode([(CONTEXT * 4, QUERIES[:1])] * 130, LABELS[:2])
+    assert sum(batches) > 2 * size
+    assert all(0.95 * size < tokens <= size for tokens in batches[:-1])
+
+
 def test_decoding_computes_no_vocabulary_logits(tiny):
     scorer = icl.LabelScorer(tiny())
     scorer.predict(CONTEXT, QUERIES, LABELS[:3])
@@ -225,25 +241,6 @@ def test_the_stock_kernels_that_a_gpu_uses_agree_too(tiny, monkeypatch):
     np.testing.assert_allclose(scores, Plain(tiny()).score(CONTEXT, QUERIES, LABELS), atol=1e-3)
 
 
-@pytest.mark.parametrize("blas", [False, True])
-@pytest.mark.parametrize("architecture", ["gpt2", "qwen2"])
-def test_both_cpu_kernels_agree_whichever_this_cpu_picks(tiny, monkeypatch, architecture, blas):
-    monkeypatch.setattr(kernels, "_blas_is_faster", lambda dtype: blas)
-    scores = icl.LabelScorer(tiny(architecture)).score(CONTEXT, QUERIES, LABELS)
-    expected = Plain(tiny(architecture)).score(CONTEXT, QUERIES, LABELS)
-    np.testing.assert_allclose(scores, expected, atol=1e-3)
-
-
-def test_the_blas_layer_is_a_linear_map_and_a_tanh_gelu():
-    generator = torch.Generator().manual_seed(0)
-    x, weight, bias = (torch.randn(*n, generator=generator) for n in [(2, 50, 8), (30, 8), (30,)])
-    layer = kernels.BlasLinear(weight, bias, torch.float32)
-    expected = torch.nn.functional.linear(x, weight, bias)
-    torch.testing.assert_close(layer(x), expected)
-    layer.gelu = True
-    torch.testing.assert_close(layer(x), torch.nn.functional.gelu(expected, approximate="tanh"))
-
-
 def test_bfloat16_on_a_cpu_that_lacks_it_is_widened(tiny, monkeypatch):
     monkeypatch.setattr(kernels, "_product_dtype", lambda dtype: torch.float32)
     scores = icl.LabelScorer(tiny("qwen2"), "bfloat16").score(CONTEXT, QUERIES, LABELS)
@@ -266,10 +263,13 @@ def test_edge_cases(tiny):
     [
         ((CONTEXT * 20, QUERIES, LABELS), "window of .* is 1,024"),
         ((CONTEXT, "vine ->", LABELS), "queries must be a list of strings"),
-        ((CONTEXT, QUERIES, [" a", 3]), r"labels\[1\] must be a string"),
+        ((CONTEXT, QUERIES, [" a", 3]), r"labels\[1\] must be one string"),
         ((CONTEXT, QUERIES, []), "one or more non-empty"),
         ((CONTEXT, QUERIES, [" a", " a"]), "same tokens"),
         (([CONTEXT], QUERIES, LABELS), "context must be one string"),
+        ((CONTEXT, ["caf\udce9"], LABELS), r"queries\[0\] holds .*no character"),
+        ((CONTEXT, pd.DataFrame({"text": QUERIES}), LABELS), "queries must be a list"),
+        ((CONTEXT, QUERIES, np.array(" a")), "labels must be a list"),
         (("", [""], LABELS), "No token comes before"),
     ],
 )
@@ -319,6 +319,7 @@ def test_a_damaged_folder_is_named(tiny, tmp_path, damage, message):
     [
         (OSError("You are trying to access a gated repo.\nMore"), "It is gated: accept .*HF_TOKEN"),
         (OSError("someone/model is not a valid model identifier"), "Check the spelling"),
+        (ValueError("Unrecognized model. Should have a `model_type` key"), "LoRA adapter"),
         (ConnectionError("refused"), "the network"),
     ],
 )

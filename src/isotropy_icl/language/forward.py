@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from isotropy_icl.errors import InputError
 from isotropy_icl.language.kernels import release_freed_memory, speed_up
 
 # Architectures whose tokens meet only in masked attention, that place them by ``position_ids``,
@@ -69,6 +70,21 @@ class PromptTree:
             if self.parents[node] >= 0:
                 visible[node] |= visible[self.parents[node]]
         return visible
+
+
+def plain_logits(model: Any, **inputs: torch.Tensor) -> torch.Tensor:
+    """``[position, token]``, from the model's own forward pass on one prompt."""
+    placed = {name: value.to(model.device) for name, value in inputs.items()}
+    try:
+        return model(**placed, use_cache=False).logits[0]
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # each architecture fails in its own way
+        ((name, value),) = inputs.items()
+        raise InputError(
+            f"The model {model.name_or_path!r} loads, but fails on {value.shape[1]:,} tokens "
+            f"given as {name}. {type(error).__name__}: {error}"
+        ) from error
 
 
 class Runner:
@@ -170,7 +186,7 @@ class Runner:
                 continue
             path = tree.path(leaf)
             ids = torch.tensor([[tree.tokens[node] for node in path]], device=self.model.device)
-            logits = self.model(**self._inputs(ids, [tree]), use_cache=False).logits[0]
+            logits = plain_logits(self.model, **self._inputs(ids, [tree]))
             for position, node in enumerate(path):
                 if node in tree.asked and node not in values:
                     asked = list(tree.asked[node])

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from isotropy_icl._checks import Array
 from isotropy_icl._devices import Device, resolve_device
+from isotropy_icl._torch import torch_defaults
 from isotropy_icl.errors import IclError, InputError
 from isotropy_icl.language import pretrained
 from isotropy_icl.language.decoding import Steps, constrain, decoding_steps, scoring_steps
@@ -17,9 +19,9 @@ from isotropy_icl.language.kernels import release_freed_memory
 from isotropy_icl.language.tokens import Encoder
 
 # Memory does not grow with the number of prompts: a tree is closed at this many tokens beyond its
-# context, and trees are run as soon as they hold this many tokens together.
+# context, and trees are run as soon as they hold this many tokens together: 8 batches on a GPU.
 _BRANCH_TOKENS = 1024
-_PENDING_TOKENS = 32_768
+_PENDING_TOKENS = 131_072
 
 Prompts = Sequence[tuple[str, Sequence[str]]]  # each context with its queries
 
@@ -34,6 +36,7 @@ class Decoded(NamedTuple):
 class LanguageModel:
     """What ``LabelScorer`` and the experiment share."""
 
+    @torch_defaults()
     def __init__(self, name: str, dtype: str, device: Device, chat_template: bool) -> None:
         self.name, self.dtype = name, dtype
         target = resolve_device(device)
@@ -44,6 +47,7 @@ class LanguageModel:
         self.runner = Runner(pretrained.load_model(name, config, dtype, target))
         self.revision = pretrained.revision(name)
 
+    @torch_defaults()
     def centres(self, classes: Iterable[Sequence[str]]) -> Array:
         """Each class's mean input embedding, a word being the mean of its tokens."""
         table = self.runner.model.get_input_embeddings().weight
@@ -53,6 +57,7 @@ class LanguageModel:
             shares = [1 / (len(tokens) * len(split)) for tokens in split for _ in tokens]
             weights = np.bincount([token for tokens in split for token in tokens], shares)
             (used,) = weights.nonzero()
+            self._require_known(int(used.max(initial=0)))
             # Rounded alike at every precision, so that precision cannot change the subsets.
             centres.append(weights[used] @ table[used].bfloat16().cpu().double().numpy())
         return np.array(centres)
@@ -104,8 +109,11 @@ class LanguageModel:
         values = self.values(trees)
         return ((values[index], choices) for index, choices in pending)
 
+    @torch_defaults()
     def values(self, trees: Sequence[PromptTree]) -> list[Values]:
         """What each tree asks."""
+        for tree in trees:
+            self._require_known(max(chain(tree.tokens, *tree.asked.values()), default=0))
         values = self.runner.run(trees)
         found = [value for tree in values for node in tree.values() for value in node.values()]
         if not np.isfinite(found).all():
@@ -114,3 +122,13 @@ class LanguageModel:
                 "Try float32, and check its weights."
             )
         return values
+
+    def _require_known(self, token: int) -> None:
+        """On a GPU, a token beyond the table would end the process's use of the device."""
+        n_known = len(self.runner.model.get_input_embeddings().weight)
+        if token >= n_known:
+            raise InputError(
+                f"The tokeniser of {self.name!r} gives {self.encoder.tokenizer.decode([token])!r} "
+                f"the number {token:,}, but the model has only {n_known:,} embeddings. After "
+                "adding tokens, call resize_token_embeddings and save the model again."
+            )

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from isotropy_icl._checks import Array
+from isotropy_icl._torch import torch_defaults
 from isotropy_icl.errors import InputError
 from isotropy_icl.language.forward import PromptTree
 from isotropy_icl.language.model import LanguageModel
@@ -60,7 +61,7 @@ class Lines:
         return tree
 
 
-@torch.inference_mode()
+@torch_defaults()
 def embedding_moments(model: LanguageModel) -> tuple[Array, float]:
     """The mean of the token embeddings, and their root-mean-square distance from it."""
     network = model.runner.model

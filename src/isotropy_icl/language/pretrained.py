@@ -11,13 +11,18 @@ import torch
 import transformers
 
 from isotropy_icl._devices import Device, resolve_device
+from isotropy_icl._torch import torch_defaults
 from isotropy_icl.errors import IclError, InputError, unknown_name
 from isotropy_icl.language import kernels
-from isotropy_icl.language.folders import WEIGHT_SUFFIXES, fingerprint
+from isotropy_icl.language.folders import WEIGHT_SUFFIXES, fingerprint, is_folder, locate
+from isotropy_icl.language.forward import plain_logits
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
+_MERGE = "Merge it into its base model with peft's merge_and_unload, and save that in a new folder."
 
+
+@torch_defaults()
 def fast_dtype(dtype: str, device: Device) -> str:
     """``dtype``, or a finer precision where the device would only emulate it."""
     target = resolve_device(device)
@@ -29,14 +34,10 @@ def fast_dtype(dtype: str, device: Device) -> str:
 
 
 def load_config(name: str) -> Any:
-    folder = Path(name)
-    if folder.is_dir() and not any(file.suffix in WEIGHT_SUFFIXES for file in folder.iterdir()):
-        raise InputError(
-            f"The folder {name!r} holds no model weights. Give the folder that "
-            "save_pretrained wrote, with config.json, the weights and the tokeniser."
-        )
     with _loading(name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if is_folder(name):
+            _check_folder(name)
+        config = transformers.AutoConfig.from_pretrained(locate(name), trust_remote_code=False)
     masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     encoder = masked and not getattr(config, "is_decoder", False)
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -45,12 +46,18 @@ def load_config(name: str) -> Any:
             f"The model {name!r} ({config.model_type}) is not a causal language model. "
             "Choose one that continues text, such as 'openai-community/gpt2'."
         )
+    text = config.get_text_config()
+    both_ways = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    if both_ways or getattr(text, "is_causal", None) is False:
+        raise _looks_ahead(name)
     return config
 
 
 def load_tokenizer(name: str) -> Any:
     with _loading(name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            locate(name), trust_remote_code=False
+        )
     # With its files absent, transformers builds a tokeniser that knows only special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise InputError(f"The model {name!r} has no tokeniser files. Save the tokeniser with it.")
@@ -62,7 +69,7 @@ def load_model(name: str, config: Any, dtype: str, device: torch.device) -> Any:
         raise unknown_name("dtype", dtype, DTYPES)
     with _loading(name):
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            name,
+            locate(name),
             config=config,
             dtype=DTYPES[dtype],
             trust_remote_code=False,
@@ -74,7 +81,12 @@ def load_model(name: str, config: Any, dtype: str, device: torch.device) -> Any:
             f"The model {name!r} lacks {len(missing)} of its weights, such as {missing[0]}, so "
             "they would be random. Choose a checkpoint of a whole causal language model."
         )
-    return model.to(device).eval().requires_grad_(False)
+    model = model.to(device).eval().requires_grad_(False)
+    # Not every architecture declares that it looks ahead, so change a later token and see.
+    first, second = (plain_logits(model, input_ids=torch.tensor([[3, t]]))[0] for t in (4, 5))
+    if (first - second).abs().max() > torch.finfo(model.dtype).eps ** 0.5 * first.abs().max():
+        raise _looks_ahead(name)
+    return model
 
 
 def context_window(config: Any) -> int | None:
@@ -86,7 +98,7 @@ def context_window(config: Any) -> int | None:
 
 def revision(name: str) -> str | None:
     """A loaded model's commit on Hugging Face, or its folder's fingerprint."""
-    if Path(name).is_dir():
+    if is_folder(name):
         return fingerprint(name)
     config = transformers.utils.cached_file(name, "config.json", local_files_only=True)
     return Path(config).parent.name if config else None
@@ -99,6 +111,24 @@ def rough_bytes(name: str, dtype: str) -> float:
     sizes = ("hidden_size", "num_hidden_layers", "vocab_size")
     width, depth, vocabulary = (getattr(text, size, 0) for size in sizes)
     return (13 * depth * width + vocabulary) * width * DTYPES[dtype].itemsize
+
+
+def _check_folder(name: str) -> None:
+    files = list(Path(locate(name)).iterdir())
+    if any(file.name == "adapter_config.json" for file in files):
+        raise InputError(f"The folder {name!r} holds a PEFT adapter, such as LoRA. {_MERGE}")
+    if not any(file.suffix in WEIGHT_SUFFIXES for file in files):
+        raise InputError(
+            f"The folder {name!r} holds no model weights as .safetensors or .bin files. Give the "
+            "folder that save_pretrained wrote, with config.json, the weights and the tokeniser."
+        )
+
+
+def _looks_ahead(name: str) -> InputError:
+    return InputError(
+        f"The model {name!r} has bidirectional attention, so it is not a causal language model: "
+        "its tokens see those that follow. Choose one that continues text."
+    )
 
 
 @contextmanager
@@ -128,10 +158,18 @@ def _remedy(name: str, error: Exception) -> str:
         f"accept its licence at https://huggingface.co/{name}, then run `hf auth login` or set "
         "HF_TOKEN"
     )
-    if Path(name).is_dir():
+    if "custom code" in reason:
+        return "It needs code from its own repository, which is never run."
+    if isinstance(error, ImportError):
+        return f"It needs a package that is not installed: {reason}"
+    if "does not recognize this architecture" in reason:
+        return f"Transformers {transformers.__version__} does not know it: {reason}"
+    if is_folder(name):
         return f"Its folder is incomplete or damaged: {reason}"
     if name.startswith(("/", ".", "~")) or "\\" in name or name.count("/") > 1:
         return "There is no such folder."
+    if "model_type" in reason or "appear to have a file named config.json" in reason:
+        return f"It has no config.json of a whole model. Is it a LoRA adapter? {_MERGE}"
     if "gated" in reason.lower():
         return f"It is gated: {access}."
     return (

@@ -5,9 +5,10 @@ import reprlib
 from collections.abc import Iterable
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from isotropy_icl._checks import Array
+from isotropy_icl._checks import Array, flag
 from isotropy_icl._devices import Device
 from isotropy_icl.errors import InputError
 from isotropy_icl.language.model import LanguageModel
@@ -41,10 +42,11 @@ class LabelScorer:
     ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"model must be a name or a folder, not {reprlib.repr(model)}.")
-        if not isinstance(chat_template, bool):
-            raise InputError(f"chat_template must be True or False, not {chat_template!r}.")
+        if not isinstance(dtype, str | torch.dtype):
+            raise InputError(f"dtype must name a precision, not {reprlib.repr(dtype)}.")
         precision = str(dtype).removeprefix("torch.")
-        self._model = LanguageModel(os.fspath(model), precision, device, chat_template)
+        as_chat = flag("chat_template", chat_template)
+        self._model = LanguageModel(os.fsdecode(model), precision, device, as_chat)
 
     def score(self, context: str, queries: Iterable[str], labels: Iterable[str]) -> Array:
         """log P(label | context + query), as ``[query, label]``.
@@ -69,8 +71,7 @@ class LabelScorer:
 def _checked(
     context: str, queries: Iterable[str], labels: Iterable[str]
 ) -> tuple[str, list[str], list[str]]:
-    if not isinstance(context, str):
-        raise InputError(f"context must be one string, not {reprlib.repr(context)}.")
+    context = _text("context", context)
     queries, labels = _strings("queries", queries), _strings("labels", labels)
     if not labels or "" in labels:
         raise InputError(f"labels must be one or more non-empty strings, not {labels!r}.")
@@ -78,10 +79,17 @@ def _checked(
 
 
 def _strings(name: str, values: Iterable[str]) -> list[str]:
-    if isinstance(values, str | set | frozenset) or not isinstance(values, Iterable):
+    # A set has no order, and a table would yield its column names.
+    flat = isinstance(values, Iterable) and getattr(values, "ndim", 1) == 1
+    if isinstance(values, str | set | frozenset) or not flat:
         raise InputError(f"{name} must be a list of strings, not {reprlib.repr(values)}.")
-    listed = list(values)
-    for index, value in enumerate(listed):
-        if not isinstance(value, str):
-            raise InputError(f"{name}[{index}] must be a string, not {reprlib.repr(value)}.")
-    return [str(value) for value in listed]
+    return [_text(f"{name}[{index}]", value) for index, value in enumerate(values)]
+
+
+def _text(name: str, value: str) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{name} must be one string, not {reprlib.repr(value)}.")
+    try:
+        return value.encode().decode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{name} holds {value[error.start]!r}, which is no character.") from None

@@ -1,6 +1,7 @@
 """Tokenising a context and what follows it as one text, without doing the context many times."""
 
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from isotropy_icl.errors import InputError
@@ -9,6 +10,15 @@ from isotropy_icl.errors import InputError
 # if those agree with the whole context on a margin of tokens before the first one that changed.
 _TAIL_CHARACTERS = 48
 _MARGIN = 3
+
+# Many chat templates print the date, and scores would drift with it. Templates are given data but
+# no functions, so a macro replaces their clock. The day is Llama 3's default.
+_DATE = {f"%{c}": datetime(2024, 7, 26).strftime(f"%{c}") for c in "aAbBcdDeFHIjmMpSTxXyYzZ"}
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format | replace('%-m', '7') | replace('%-', '%')"
+    + "".join(f" | replace({code!r}, {text!r})" for code, text in _DATE.items())
+    + " }}{% endmacro %}\n"
+)
 
 
 class Query(NamedTuple):
@@ -83,10 +93,17 @@ class Encoder:
 
     def _as_chat(self, context: str) -> str:
         """The context is the user's turn, so a query opens the reply and a label goes on."""
-        return self.tokenizer.apply_chat_template(
-            [{"role": "user", "content": context}],
-            tokenize=False,
-            add_generation_prompt=True,
-            date_string="26 Jul 2024",  # Llama 3 would print today's date, and results would drift
-            enable_thinking=False,
-        )
+        try:
+            return self.tokenizer.apply_chat_template(
+                [{"role": "user", "content": context}],
+                chat_template=_FIXED_CLOCK + self.tokenizer.get_chat_template(),
+                tokenize=False,
+                add_generation_prompt=True,
+                date_string="26 Jul 2024",
+                enable_thinking=False,
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise InputError(
+                f"The chat template of {self.tokenizer.name_or_path!r} fails on one turn of a "
+                f"user: {error}. Set chat_template to false."
+            ) from error
