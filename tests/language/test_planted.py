@@ -10,12 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import isotropy_icl as icl
-from isotropy_icl.experiments import load_results
 from isotropy_icl.experiments.planted import experiment, settings, tables
 from isotropy_icl.experiments.planted.episodes import baselines, draw_embedding, draw_episode
 from isotropy_icl.experiments.planted.experiment import EXPERIMENT, class_logits
 from isotropy_icl.language import pretrained
-from isotropy_icl.runs.experiment import State
+from isotropy_icl.runs.experiment import Record, State
+from isotropy_icl.runs.plan import Plan
+from isotropy_icl.runs.store import Store
 from isotropy_icl.runs.verify import PlainContext
 from isotropy_icl.tasks.sampling import Tasks
 
@@ -126,17 +127,28 @@ def test_cells_share_their_draws_and_contexts_do_not():
     assert not np.allclose(draw_episode(cell(seed=1), 5).centres, draw_episode(cell(), 5).centres)
 
 
+def run_here(folder, **overrides):
+    """A smoke run's records, with no worker process to wait for."""
+    plan = Plan.of(EXPERIMENT, "smoke", overrides, Store.at(folder))
+    units = list(plan.units.values())
+    EXPERIMENT.check(plan.settings, units)
+    results = [EXPERIMENT.compute(unit, CPU) for unit in units]
+    return [
+        Record(unit, result.data, {"precision": result.precision}, folder, None)
+        for unit, result in zip(units, results, strict=True)
+    ]
+
+
 def test_a_run_gives_tables_and_verifies(tiny, tmp_path):
-    run = load_results(
-        "planted", "smoke", {"models": [tiny()], "dtype": "float32"}, "cpu", tmp_path
-    )
-    assert len(run.table) == 10
-    assert set(run.table["n_prompts"]) == {8}
+    records = run_here(tmp_path, models=[tiny()], dtype="float32")
+    table = EXPERIMENT.table(records)
+    assert len(table) == 10
+    assert set(table["n_prompts"]) == {8}
     keys = ["spectrum", "stable_rank", "pattern", "scale"]
-    means = tables.context_table(run.records).groupby(keys, sort=False)["language_model"].mean()
-    assert means.tolist() == run.table["accuracy"].tolist()
-    assert "8 prompts a cell" in EXPERIMENT.summary(run.records)
-    assert list(EXPERIMENT.table([])) == list(run.table)
+    means = tables.context_table(records).groupby(keys, sort=False)["language_model"].mean()
+    assert means.tolist() == table["accuracy"].tolist()
+    assert "8 prompts a cell" in EXPERIMENT.summary(records)
+    assert list(EXPERIMENT.table([])) == list(table)
 
     def agreements(record):
         return [
@@ -144,7 +156,7 @@ def test_a_run_gives_tables_and_verifies(tiny, tmp_path):
             for each in EXPERIMENT.verify(record, CPU)
         ]
 
-    record = run.records[0]
+    record = records[0]
     assert all(agreements(record))
     forged = (np.array(record.data["predicted"]) + 1) % 3
     assert not agreements(replace(record, data=record.data | {"predicted": forged.tolist()}))[-1]
@@ -172,5 +184,15 @@ def test_a_unit_resumes_and_records_the_precision_that_it_used(tiny, monkeypatch
     ],
 )
 def test_bad_settings_are_refused(tiny, tmp_path, overrides, message):
-    with pytest.raises(icl.errors.IclError, match=message):
-        load_results("planted", "smoke", {"models": [tiny()]} | overrides, "cpu", tmp_path)
+    with pytest.raises(icl.InputError, match=message):
+        run_here(tmp_path, models=[tiny()], **overrides)
+
+
+def test_the_shipped_design_and_what_verify_takes_from_it():
+    units = EXPERIMENT.units(settings.PROFILES["recorded"])
+    main = [unit for unit in units if unit.study == "main"]
+    assert {unit.n_contexts * unit.queries_per_context for unit in main} == {800}
+    assert {unit.model for unit in main if unit.spectrum == "flat"} == set(settings.SMALL_MODELS)
+    assert {unit.dtype for unit in units if unit.model == settings.GPT2} == {"float32"}
+    sample = EXPERIMENT.verify_sample([Record(unit, {}, {}, None, None) for unit in units])
+    assert tuple(record.unit.model for record in sample) == settings.SMALL_MODELS

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from isotropy_icl._checks import Array
+from isotropy_icl._torch import torch_defaults
 from isotropy_icl.experiments.planted.settings import PlantedUnit
 from isotropy_icl.tasks.haar import haar_frames, sample_centers
 from isotropy_icl.tasks.spectra import flat_spectrum, spiked_spectrum
@@ -27,6 +28,7 @@ class Episode(NamedTuple):
     letters: Classes  # [class]: the letter that names it, 0 for A
 
 
+@torch_defaults()
 def draw_episode(unit: PlantedUnit, context: int) -> Episode:
     counts, n_classes = np.array(unit.counts), len(unit.counts)
     energy = n_classes * unit.signal
@@ -57,6 +59,7 @@ def draw_episode(unit: PlantedUnit, context: int) -> Episode:
     )
 
 
+@torch_defaults()
 def draw_embedding(unit: PlantedUnit, context: int, width: int, spread: float) -> Array:
     """``[dim, width]``: an isometry, stretched so that inputs are ``scale * spread`` long."""
     isometry = haar_frames(1, width, unit.dim, _generator(unit, context, _ISOMETRY))[0].numpy()

@@ -105,7 +105,7 @@ PROFILES = {
 
 
 def plan_units(settings: PlantedSettings) -> list[PlantedUnit]:
-    return [unit for model in settings.models for unit in _cells(settings, model)]
+    return [unit for model in dict.fromkeys(settings.models) for unit in _cells(settings, model)]
 
 
 def _cells(settings: PlantedSettings, model: str) -> Iterator[PlantedUnit]:
