@@ -24,9 +24,8 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).resolve().parents[1]
 OUT = ROOT / "_build/gpu-check"
 PARTS = ("benchmark", "tests", "notebooks", "verify")
-# The experiments that run a pretrained model, and the chapters that do.
+# The experiments that run a pretrained model.
 LANGUAGE_EXPERIMENTS = ("llm", "planted")
-LANGUAGE_CHAPTERS = ("language_models", "planted")
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
@@ -168,6 +167,13 @@ def judge_tests(passed, output, report):
     return [Row("CUDA tests", "passed" if passed and n_passed else "FAILED", detail), *rows]
 
 
+def needs_a_model(chapter):
+    source = (ROOT / f"notebooks/{chapter}.py").read_text(encoding="utf-8")
+    code = re.sub(r"(?m)^#.*", "", source)
+    experiments = "|".join(LANGUAGE_EXPERIMENTS)
+    return bool(re.search(rf'load_results\(\s*"({experiments})"|LabelScorer|LanguageModel', code))
+
+
 def start_notebooks(device, chapters):
     options = ["--profile", "smoke", "--device", device, "--keep-going", "--out", OUT / "book"]
     only = [f"--only={name}" for name in chapters]
@@ -215,7 +221,7 @@ def run_parts(device, parts, deadline):
         chapters = re.findall(r"file: notebooks/(\w+)", (ROOT / "_toc.yml").read_text())
         _, output = Step("models", "-c", _LOAD, *MODELS).finish(deadline)
         if absent := re.findall(r"^absent: (.+)", output, flags=re.MULTILINE):
-            for name in [name for name in chapters if name in LANGUAGE_CHAPTERS]:
+            for name in list(filter(needs_a_model, chapters)):
                 chapters.remove(name)
                 rows.append(Row(f"notebook {name}", "skipped", f"needs {' and '.join(absent)}"))
         rows += judge_notebooks(*start_notebooks(device, chapters).finish(deadline), chapters)

@@ -81,3 +81,16 @@ def test_training_keeps_the_rules(name, tmp_path):
     with cuda_rules():
         found = load_results(name, "smoke", tiny, "cuda", tmp_path)
     assert {record.provenance["device"] for record in found.records} == {"cuda"}
+
+
+class Guesser(torch.nn.Linear):
+    def forward(self, tasks):
+        return super().forward(tasks.query)
+
+
+def test_a_users_model_trains_under_the_rules():
+    with cuda_rules():
+        model = Guesser(3, 2).to("cuda")
+        before = model.weight.tolist()
+        icl.train(model, icl.sample_tasks([2, 1], [2, 2], 3, 16, None), steps=2)
+        assert model.weight.is_cuda and model.weight.tolist() != before

@@ -102,4 +102,5 @@ def test_a_rehearsal_or_a_part_is_not_called_a_whole_pass(check):
 def test_it_knows_what_needs_a_model(check):
     needing = [name for name in NAMES if hasattr(get_experiment(name).settings("smoke"), "models")]
     assert list(check.LANGUAGE_EXPERIMENTS) == needing
+    assert check.needs_a_model("language_models") and not check.needs_a_model("theorem_5")
     assert set(check.MODELS) == set(RECORDED_MODELS)

@@ -103,6 +103,8 @@ class _Rules(TorchFunctionMode):
             return func(*args, **options)
         if name in ("to", "cuda", "cpu", "type_as"):
             return _move(name, args[0], args[1:], options)
+        if name == "get_device" and _is_marked(args[0]):
+            return CUDA.index
         if name == "__get__" and _is_marked(args[0]):
             disguise = {"device": CUDA, "is_cuda": True, "is_cpu": False}
             if (attribute := getattr(func.__self__, "__name__", None)) in disguise:
@@ -158,11 +160,14 @@ def cuda_rules():
         "memory_allocated": 0,
         "synchronize": None,
     }
+    fork_rng = torch.random.fork_rng
     with ExitStack() as stack:
         for name, answer in answers.items():
             stack.enter_context(patch.object(torch.cuda, name, return_value=answer))
         stack.enter_context(patch.object(torch.cuda, "device", nullcontext))
         stack.enter_context(patch.object(torch, "Generator", _Generator))
+        stack.enter_context(patch.object(torch.cuda, "default_generators", [_Generator(CUDA)]))
+        stack.enter_context(patch.object(torch.random, "fork_rng", lambda *_, **__: fork_rng([])))
         stack.enter_context(patch.object(_devices, "usable_gpus", lambda: 1))
         # Worker processes would escape the rules, and only a GPU can capture a graph.
         stack.enter_context(patch.object(runner, "LocalWorkers", InlineWorkers))
