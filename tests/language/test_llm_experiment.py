@@ -19,6 +19,7 @@ from isotropy_icl._values import parse_assignments, read_value
 from isotropy_icl.cli import runs
 from isotropy_icl.experiments import load_results
 from isotropy_icl.experiments.llm import experiment as llm
+from isotropy_icl.experiments.llm import inputs
 from isotropy_icl.experiments.llm import settings as llm_design
 from isotropy_icl.experiments.llm import tables as llm_tables
 from isotropy_icl.experiments.llm.experiment import EXPERIMENT
@@ -92,7 +93,7 @@ def test_the_shipped_records_are_units_of_the_recorded_design():
     sample = [record.unit.model for record in EXPERIMENT.verify_sample(records)]
     assert Counter(sample) == dict.fromkeys(llm_design.RECORDED_MODELS, 2)
     grams = llm_tables.centres(records)
-    assert set(grams) >= set(llm_design.RECORDED_MODELS)
+    assert set(grams) == {*llm_design.RECORDED_MODELS, *llm_design.REDUCED.models}
     for record in [each for each in records if each.unit.subset in (0, 99)]:
         chosen = llm._choose_subset(record.unit, record.inputs, grams[record.unit.model].to_numpy())
         assert chosen["classes"] == record.data["classes"]
@@ -322,3 +323,9 @@ def test_the_manuals_table_fits_its_command_which_ends_as_the_manual_says(tmp_pa
     run, build = map(shlex.split, lines[:2])
     overrides = runs._overrides("llm", run[8::2], [run[4]], run[6], None)
     assert shlex.split(runs._build_command(plan(**overrides), set(overrides), None)) == build
+
+
+def test_a_large_table_is_announced_once(word_file, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(inputs, "_SLOW_BYTES", 10)
+    plan(words=shutil.copy(word_file, tmp_path), **SMALL)
+    assert capsys.readouterr().err.count("Reading and checking") == 1

@@ -143,7 +143,8 @@ def test_claims_and_downloads(built):
     assert "size: int = None" in text  # so that another profile brings its own
     commit = code_provenance()["commit"]
     assert (
-        f"install --quiet {{flags}} git+https://github.com/OWNER/NAME{f'@{commit}' if commit else ''}" in text
+        f"install --quiet {{flags}} git+https://github.com/OWNER/NAME{f'@{commit}' if commit else ''}"
+        in text
     )
     assert f"NAME/blob/{commit or 'HEAD'}/book/claims.md)" in text
     assert notebook.cells[-1].metadata.jupyter.source_hidden

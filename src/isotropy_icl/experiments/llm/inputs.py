@@ -1,5 +1,6 @@
 """The words that a study asks for, checked against its patterns."""
 
+import sys
 from functools import lru_cache
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from isotropy_icl.errors import InputError
 from isotropy_icl.experiments.llm.settings import LlmSettings
 from isotropy_icl.language import wordnet
 from isotropy_icl.language.words import Words, read_words
+
+_SLOW_BYTES = 2_000_000
 
 
 def study_words(settings: LlmSettings) -> Words:
@@ -21,11 +24,13 @@ def _read_once(path: str | Path, encoding: str | None) -> Words:
         file = Path(path).expanduser().stat()
     except OSError:
         return read_words(path, encoding)  # which says what is wrong
-    return _read_version(path, encoding, (file.st_ino, file.st_size, file.st_mtime_ns))
+    return _read_version(path, encoding, file.st_size, (file.st_ino, file.st_mtime_ns))
 
 
 @lru_cache(maxsize=1)
-def _read_version(path: str | Path, encoding: str | None, version: object) -> Words:
+def _read_version(path: str | Path, encoding: str | None, size: int, version: object) -> Words:
+    if size > _SLOW_BYTES:
+        print(f"Reading and checking {path} ({size / 1e6:.0f} MB).", file=sys.stderr)
     return read_words(path, encoding)
 
 
