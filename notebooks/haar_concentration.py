@@ -660,6 +660,7 @@ chapter.figure(
     caption=f"The tails of the four terms, with a curve for each $d$ from {dims[0]} to {dims[-1]}, "
     f"each $W$ and each spectrum (the spiked one has stable rank {stable_rank:g}). A curve to the "
     "left of the dashed line obeys the bound, whose constant is ours and not the paper's. "
+    "$X_4$ holds no centre, so there the two spectra coincide. "
     f"{n_samples:,} draws a curve; the lowest chance is known to "
     f"±{1.96 / np.sqrt(n_samples * 0.01):.0%} of itself (95%).",
     alt="Four panels of falling curves, each with a dashed bound.",

@@ -534,7 +534,7 @@ fitted, held_out = multiples[solved.d == dims[0]].min(), multiples[solved.d > di
 chapter.claim(
     "trace-ratio",
     "Appendix G.2",
-    r"The trace ratio of $W_{MM}$ is at least a constant times $\sqrt d/\xi$.",
+    r"Under Assumptions 2 to 4, the trace ratio of $W_{MM}$ is at least a constant times $\sqrt d/\xi$.",
     check=at_least(held_out.to_numpy(), fitted / 2),
     evidence=r"We test the stronger bound that has 1 in place of $L^2$. "
     rf"At $d = {dims[0]}$ the ratio is at least {fitted:.2f} times $\sqrt d/\max(d/B, 1)$. "
