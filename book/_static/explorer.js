@@ -7,6 +7,7 @@ document.addEventListener("DOMContentLoaded", () => {
   const { randomSource, centreSampler, simulation } = window.IsotropySampler;
   const TASKS = { current: 20000, curve: 4000, batch: 100 };
   const FRAME_BUDGET_MS = 10;
+  const FEWEST_BATCHES = 16;
   const CURVE_POINTS = 12;
   const PLOT = { left: 48, right: 232, top: 12, bottom: 152 };
 
@@ -179,7 +180,9 @@ document.addEventListener("DOMContentLoaded", () => {
     // A little work each frame: rough curves at once, sharper ones while the slider rests.
     function refine() {
       const deadline = performance.now() + FRAME_BUDGET_MS;
-      while (queue.length && (queue[0][0].tasks === 0 || performance.now() < deadline)) {
+      // On a busy machine the time is up at once, and each frame must still get somewhere.
+      const hasTime = (done) => done < FEWEST_BATCHES || performance.now() < deadline;
+      for (let done = 0; queue.length && (queue[0][0].tasks === 0 || hasTime(done)); done++) {
         const [run, target] = queue.shift();
         run.run(TASKS.batch);
         if (run.tasks < target) queue.push([run, target]);
