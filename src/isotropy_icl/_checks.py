@@ -96,7 +96,7 @@ def as_counts(counts: Numbers, n_classes: int | None = None) -> NDArray[np.int64
             f"counts must have one entry for each of the {n_classes or 'K'} classes, "
             f"but has {size}: {reprlib.repr(_plain(counts))}."
         )
-    bad = (values < 0) | (values != np.floor(values)) | (values > _LARGEST_COUNT / len(values))
+    bad = (values < 0) | (values != np.floor(values)) | (values > _LARGEST_COUNT / (len(values) or 1))
     refuse_entries("counts", values, bad, "whole numbers of at least 0, with a sum below 2**53")
     if not values.any():
         raise InputError("counts are all 0, but a prompt needs at least one example.")

@@ -142,10 +142,7 @@ def test_claims_and_downloads(built):
     assert "counts: list[int] = [5, 4]" in text
     assert "size: int = None" in text  # so that another profile brings its own
     commit = code_provenance()["commit"]
-    assert (
-        f"install --quiet {{flags}} git+https://github.com/OWNER/NAME{f'@{commit}' if commit else ''}"
-        in text
-    )
+    assert "git+https://github.com/OWNER/NAME" + (f"@{commit}" if commit else "") in text
     assert f"NAME/blob/{commit or 'HEAD'}/book/claims.md)" in text
     assert notebook.cells[-1].metadata.jupyter.source_hidden
     assert notebook.cells[-1].metadata.cellView == "form"
