@@ -17,10 +17,12 @@ parts:
     chapters:
       - file: notebooks/softmax_transformers
       - file: notebooks/what_attention_learns
+      - file: notebooks/nearest_mean
       - file: notebooks/language_models
   - caption: Going further
     chapters:
       - file: notebooks/beyond_the_paper
+      - file: notebooks/real_embeddings
       - file: related-work
   - caption: Verdicts
     chapters:
@@ -34,6 +36,7 @@ parts:
       - file: manual/checkpoints
       - file: manual/own-models
       - file: manual/own-model-and-words
+      - file: manual/own-embeddings
       - file: manual/command-line
       - file: manual/library
       - file: manual/toolkit

@@ -3,6 +3,7 @@
 import numbers
 import reprlib
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,10 @@ _LARGEST_COUNT = 2**53
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray | np.generic | torch.Tensor) else value
+    with suppress(RuntimeError):  # a tensor that holds no plain numbers
+        if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+            return value.tolist()
+    return value
 
 
 def _is_real(value: Any) -> bool:
@@ -54,10 +58,10 @@ def real_number(name: str, value: Any, low: float = 0.0, *, above: bool = False)
 
 def finite_array(name: str, value: Numbers) -> Array:
     """A float64 copy of a list, array or tensor."""
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
-        value = (value.double() if value.is_floating_point() else value).numpy()
     try:
+        if isinstance(value, torch.Tensor):
+            value = value.detach().cpu().to_dense()
+            value = (value.double() if value.is_floating_point() else value).numpy()
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError):
         array = np.asarray(None)
@@ -96,7 +100,7 @@ def as_counts(counts: Numbers, n_classes: int | None = None) -> NDArray[np.int64
             f"counts must have one entry for each of the {n_classes or 'K'} classes, "
             f"but has {size}: {reprlib.repr(_plain(counts))}."
         )
-    bad = (values < 0) | (values != np.floor(values)) | (values > _LARGEST_COUNT / (len(values) or 1))
+    bad = (values < 0) | (values != np.floor(values)) | (values * len(values) > _LARGEST_COUNT)
     refuse_entries("counts", values, bad, "whole numbers of at least 0, with a sum below 2**53")
     if not values.any():
         raise InputError("counts are all 0, but a prompt needs at least one example.")
