@@ -1,4 +1,4 @@
-"""Time and peak memory of `diagnose` at two sizes. An argument sets the larger number of rows."""
+"""Time and peak memory of `diagnose` at 100,000 rows (or the argument, from 15,000) and a tenth."""
 
 import re
 import subprocess

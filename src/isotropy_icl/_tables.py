@@ -30,6 +30,11 @@ def clean(cell: str) -> str:
     return " ".join(unicodedata.normalize("NFC", cell).translate(_INVISIBLE).split())
 
 
+def loosely(label: str) -> str:
+    """What two labels share if one is probably a slip for the other."""
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".,;")
+
+
 def column_name(cell: str) -> str:
     return clean(cell).strip("*`").casefold()
 

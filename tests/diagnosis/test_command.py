@@ -55,6 +55,7 @@ def test_text_is_embedded_as_the_shipped_vectors_were(missing):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ("--counts ,", "--counts takes whole numbers"),
         ("--counts 3,x", "--counts must be"),
         ("--counts 3,1 --csv mine.csv", "would destroy"),
         ("--counts 3,1 --csv absent/out.csv", "folder that exists"),

@@ -51,6 +51,11 @@ def test_columns_that_are_no_dimension_are_left_out_with_a_warning(read):
     assert x == [[n * n] for n in range(1, 10)]
 
 
+def test_labels_that_may_be_one_class_get_a_warning(read):
+    with pytest.warns(UserWarning, match="'NA' and 'na' are taken as two classes"):
+        assert read(CLEAN + "na,1,2\n")[1] == ["NA", "007", "na"]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -93,7 +93,9 @@ def _check_outputs(source: Path, csv: Path | None, figure: Path | None) -> None:
 def _whole_numbers(option: str, text: str) -> list[int]:
     from isotropy_icl._values import read_value
 
-    return read_value(option, text, list[int]) or []
+    if not (numbers := read_value(option, text, list[int])):
+        raise InputError(f"{option} takes whole numbers, such as 3,1, not {text!r}.")
+    return numbers
 
 
 def _queries(counts: list[int], queried: list[int]) -> str:

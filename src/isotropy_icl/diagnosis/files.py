@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from isotropy_icl._tables import LABEL_HEADERS, TEXT_HEADERS, Table, clean, column_name
+from isotropy_icl._tables import LABEL_HEADERS, TEXT_HEADERS, Table, clean, column_name, loosely
 from isotropy_icl.errors import InputError, unknown_name
 
 WORD_VECTORS = Path(__file__).parent / "data" / "word_vectors.npz"
@@ -40,6 +40,15 @@ def read_embeddings(
         return _read_archive(path, label)
     headers = (column_name(label),) if label else LABEL_NAMES
     return _read_table(Table(path, [headers], encoding, MAX_BYTES))
+
+
+def warn_of_near_labels(labels: list[str]) -> None:
+    """Only a warning, since 'a' and 'A' are different classes among handwritten letters."""
+    spellings: dict[str, str] = {}
+    for label in dict.fromkeys(labels):
+        if (other := spellings.setdefault(loosely(label), label)) != label:
+            warnings.warn(f"{other!r} and {label!r} are taken as two classes.", stacklevel=1)
+            return
 
 
 def _read_archive(path: Path, label: str | None) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -80,6 +89,7 @@ def _read_table(table: Table) -> tuple[NDArray[Any], NDArray[Any]]:
                 line, f"the row has {len(vectors[-1])} numbers, not {len(vectors[0])}."
             )
     numbers.check_commas()
+    warn_of_near_labels(labels)
     return _without_counters(np.stack(vectors), table), np.array(labels, dtype=object)
 
 
@@ -92,7 +102,7 @@ def _number_columns(table: Table, head: list[list[str]]) -> list[int]:
         column
         for column, name in enumerate(table.names)
         if column != table.columns[0]
-        and name not in ("", *TEXT_HEADERS, *LABEL_HEADERS)
+        and name not in ("", "target", *TEXT_HEADERS, *LABEL_HEADERS)
         and not _ROW_NAME.fullmatch(name)
         and any(number.fullmatch(cells[column]) for cells in head if column < len(cells))
     ]

@@ -81,7 +81,7 @@ def split_rows(
     needed = int(max(counts.max(), counts[queried].max() + 1))
     short = [name for name, rows in members.items() if len(rows) < needed + _FEWEST_FITTED]
     if short:
-        others = f" So few are in {len(short) - 1:,} more of the classes." if short[1:] else ""
+        others = f" The same goes for {len(short) - 1:,} more." if short[1:] else ""
         raise InputError(
             f"Class {reprlib.repr(short[0])} has too few rows: {len(members[short[0]])}, where "
             f"{needed + _FEWEST_FITTED} are needed ({needed} for an episode and {_FEWEST_FITTED} "

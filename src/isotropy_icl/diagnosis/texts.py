@@ -6,7 +6,7 @@ import numpy as np
 
 from isotropy_icl._checks import as_counts, as_query_classes
 from isotropy_icl._tables import TEXT_HEADERS, column_name
-from isotropy_icl.diagnosis.files import LABEL_NAMES
+from isotropy_icl.diagnosis.files import LABEL_NAMES, warn_of_near_labels
 from isotropy_icl.diagnosis.inputs import Rows, class_members, split_rows
 from isotropy_icl.language.words import read_examples
 
@@ -28,6 +28,7 @@ def embed_table(
     )
     rows = dict.fromkeys(row[1:] for row in read_examples(path.expanduser(), encoding, *columns))
     texts, labels = [row[0] for row in rows], [row[1] for row in rows]
+    warn_of_near_labels(labels)
     # Refuse too few examples before the slow part.
     places, members = as_query_classes(queried, len(counts)), class_members(labels, len(labels))
     split_rows(members, as_counts(counts), places, np.random.default_rng(0))

@@ -1,11 +1,10 @@
 """Reading a table of text and label."""
 
 import reprlib
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from isotropy_icl._tables import LABEL_HEADERS, TEXT_HEADERS, Headers, Table
+from isotropy_icl._tables import LABEL_HEADERS, TEXT_HEADERS, Headers, Table, loosely
 from isotropy_icl.errors import InputError
 
 # Each label's words. Both are sorted, so the order of a file's rows changes no result.
@@ -21,7 +20,7 @@ def read_words(path: str | Path, encoding: str | None = None) -> Words:
     first_seen: dict[str, tuple[str, int]] = {}
     spellings: dict[str, tuple[str, int]] = {}
     for line, word, label in read_examples(path, encoding):
-        other, where = spellings.setdefault(_loosely(label), (label, line))
+        other, where = spellings.setdefault(loosely(label), (label, line))
         if other != label:
             raise InputError(
                 f"{path}, line {line}: the label {label!r} is spelt {other!r} on line {where}. "
@@ -56,7 +55,3 @@ def read_examples(
             table.text(line, cells, text_at, "text"),
             table.text(line, cells, label_at, "label"),
         )
-
-
-def _loosely(label: str) -> str:
-    return unicodedata.normalize("NFKC", label).casefold().rstrip(".,;")
