@@ -225,7 +225,8 @@ shares = fits.groupby("by").explained.agg(["min", "max"])
 spans = {by: "from {:.0%} to {:.0%}".format(*shares.loc[by]) for by in predictors}
 chapter.say(
     f"""Over the data sets and counts in the table, stable rank explains {spans["stable_rank"]} of the
-    variance between {n_subsets} subsets. The full prediction explains {spans["predicted"]}."""
+    variance between {n_subsets} subsets. The full prediction explains {spans["predicted"]}. These are
+    the squares of the table's correlations, whose 95% intervals show how rough they are."""
 )
 
 # %% [markdown]

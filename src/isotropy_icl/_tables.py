@@ -23,6 +23,7 @@ _ENCODINGS = ["ascii", "utf_8", "cp1252", "cp1251"]
 _ENCODINGS += [f"utf_{bits}{order}" for bits in (16, 32) for order in ("", "_le", "_be")]
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060\x1a"))
+_NON_ASCII_WORD = re.compile(r"\w{0,30}[^\x00-\x7f]\w{0,30}")
 _MARKDOWN_RULE = re.compile(r"[ |:+]*-[ |:+-]*\n")
 
 
@@ -186,7 +187,7 @@ def _read_lines(path: Path, encoding: str | None, max_bytes: int) -> Iterator[st
         for line in io.TextIOWrapper(io.BytesIO(data), assumed):
             if "\0" in line:
                 raise not_text
-            if warn and (word := re.search(r"\w*[^\x00-\x7f]\w*", line)):
+            if warn and not line.isascii() and (word := _NON_ASCII_WORD.search(line)):
                 warn = False
                 warnings.warn(
                     f"{path} is not Unicode, so it was read as {assumed}, which gives "

@@ -17,7 +17,7 @@ IN_CACHE = 2**17
 
 
 def mistakes(
-    means: Array, counts: Indices, query: Array, query_label: Indices, rng: np.random.Generator
+    means: Array, counts: Indices, query: Rows, query_label: Indices, rng: np.random.Generator
 ) -> NDArray[np.bool_]:
     """``[task, rule]``, from ``means`` of shape ``[task, class, dim]``. Ties fall at random."""
     products = np.where(counts > 0, np.einsum("tkd,td->tk", means, query), 0)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from isotropy_icl._checks import as_counts, as_query_classes
 from isotropy_icl._tables import TEXT_HEADERS, column_name
@@ -20,7 +21,7 @@ def embed_table(
     label: str | None,
     encoding: str | None,
     device: str,
-) -> tuple[Rows, list[str]]:
+) -> tuple[Rows, NDArray[np.object_]]:
     """A repeated row counts once, or a query could be among its own examples."""
     columns = (
         (column_name(text),) if text else TEXT_HEADERS,
@@ -35,4 +36,4 @@ def embed_table(
 
     from isotropy_icl.language.encoder import embed  # importing transformers takes seconds
 
-    return embed(texts, model, device), labels
+    return embed(texts, model, device), np.array(labels, dtype=object)
