@@ -45,4 +45,5 @@ parts:
       - file: manual/benchmarks
       - file: manual/ci
       - file: manual/add-a-chapter
+      - file: manual/source-map
       - file: status

@@ -8,7 +8,7 @@ PROFILES = ("recorded", "smoke", "paper")
 
 
 def check_profile(profile: str) -> str:
-    if profile not in PROFILES:
+    if not isinstance(profile, str) or profile not in PROFILES:
         raise unknown_name("profile", profile, PROFILES)
     return profile
 

@@ -100,6 +100,8 @@ class Store:
         """That folder alone, or else the shipped results and then the user's own."""
         if results is None:
             return cls(shipped_root() / "results", Path(DEFAULT_FOLDER))
+        if not isinstance(results, str | os.PathLike):
+            raise InputError(f"results must be the name of a folder, not {results!r:.80}.")
         # Path.expanduser refuses a folder such as ~old, which is nobody's home.
         return cls(Path(os.path.expanduser(results)))  # noqa: PTH111
 
