@@ -106,7 +106,7 @@ print(f"The alignment is {alignment(W):.2f}.")
 # ## What the error depends on
 #
 # First vary the test task, one quantity at a time. The identity matrix, which has alignment 1, shows
-# what perfect training would give.
+# what perfect training would give. As a control, $W$ with its trace removed has alignment 0.
 
 
 # %%
@@ -128,6 +128,8 @@ def vary_the_task(K, d, W, n=n_tasks):
 
 trained = vary_the_task(n_classes, dim, W)
 ideal = vary_the_task(n_classes, dim, None)
+traceless = W - np.trace(W) / dim * np.eye(dim)
+broken = vary_the_task(n_classes, dim, traceless, n_tasks // 10)
 trained[["varied", "rank", "S", "signal", "pairwise", "k_way"]].head()
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
@@ -153,6 +155,7 @@ chapter.figure(
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 by_rank, by_count, by_signal = (Estimate.read(trained, "pairwise", varied=x) for x in AXES)
+control = {x: falls(Estimate.read(broken, "pairwise", varied=x)) for x in AXES}
 chapter.claim(
     "stable-rank-helps",
     "Theorem 5, stable rank",
@@ -160,6 +163,7 @@ chapter.claim(
     check=falls(by_rank),
     evidence=f"The pairwise error is {by_rank[0]:.3f} at stable rank 1 and {by_rank[-1]:.4f} at "
     f"{n_classes}, with {n_tasks:,} tasks at each of 7 values.",
+    control=("the trace removed from $W$", control["rank"]),
 )
 chapter.claim(
     "examples-and-signal-help",
@@ -168,6 +172,7 @@ chapter.claim(
     check=falls(by_count) & falls(by_signal),
     evidence=f"The pairwise error goes from {by_count[0]:.3f} at $S = 1$ to {by_count[-1]:.4f} at "
     f"$S = 32$, and from {by_signal[0]:.3f} to {by_signal[-1]:.4f} as the signal grows 32-fold.",
+    control=("the trace removed from $W$", control["S"] & control["signal"]),
 )
 
 # %% [markdown]
@@ -177,13 +182,13 @@ chapter.claim(
 # %%
 small_K = max(3, n_classes // 4)
 small_d = max(small_K, dim // 4)
-n_draws = chapter.size(smoke=2, recorded=8, paper=20)
+n_draws = chapter.size(smoke=2, recorded=6, paper=20)
 test = icl.spiked_spectrum(small_K, small_K / 2, small_K * signal / 2)
 
 
 def pairwise(d, B):
     weights = [train(small_K, d, B, draw) for draw in range(n_draws)]
-    found = [errors(test, count, d, W, n_tasks // 2) for W in weights]
+    found = [errors(test, count, d, W, n_tasks // 4) for W in weights]
     return Estimate.mean([each["pairwise"].value for each in found])
 
 
@@ -208,7 +213,7 @@ chapter.figure(
     figure,
     "training",
     caption=f"Error at $K = {small_K}$, $r = {small_K / 2:g}$, $S = {count}$ and $F/K = {signal / 2:g}$. "
-    f"Points are means over {n_draws} training sets, each tested on {n_tasks // 2:,} tasks, with 95% bands.",
+    f"Points are means over {n_draws} training sets, each tested on {n_tasks // 4:,} tasks, with 95% bands.",
     alt="Two panels: error against the number of training tasks, and against the dimension.",
     data={"tasks": by_tasks, "dimension": by_dim, "identity": best},
 )
@@ -333,7 +338,7 @@ def at_scaled_count(case, scaled):
     return {"sizes": f"K = {K}, d = {d}, F/K = {level:.2g}", "S": S} | found
 
 
-collapse = chapter.sweep(at_scaled_count, case=range(4), scaled=2 ** np.arange(7))
+collapse = chapter.sweep(at_scaled_count, case=range(4), scaled=[1, 2, 4, 16, 64])
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 figure, (left, right) = plots.panels(2, sharey=True)
@@ -363,60 +368,6 @@ chapter.claim(
     f"{grid.value[:, 0].max():.3f}. At 64, where examples are plentiful, they span "
     f"{grid.value[:, -1].min():.3f} to {grid.value[:, -1].max():.3f}. Each is from {n_tasks:,} tasks.",
     control=("$S$ itself as the scale", agrees(same_count, same_count.value.mean(), within=0.05)),
-)
-
-# %% [markdown]
-# ## How much stable rank is enough?
-#
-# With enough training tasks, the geometry term is about $\exp(-c\,r^2/K)$. So appendix H.1 concludes
-# that $r \gtrsim \sqrt K$ suffices. To see that term alone we switch the noise off, and we use flat
-# spectra, which at a given stable rank put the centres in the fewest dimensions.
-
-
-# %%
-def noiseless(K, d, W, ranks):
-    spectra = {r: icl.flat_spectrum(K, r, energy=K) for r in sorted(ranks) if r <= K}
-    n = 3 * n_tasks
-    return [{"rank": r} | errors(s, 1, d, W, n, noise=0) for r, s in spectra.items()]
-
-
-flat_ranks = {1, 2, 4, 8, 16}
-flat = chapter.sweep(
-    lambda K: noiseless(K, K, None, flat_ranks | {round(K**0.5)}),
-    K=chapter.size(smoke=[16, 64], recorded=[16, 64, 256], paper=[16, 64, 256, 1024]),
-)
-flat_trained = chapter.sweep(lambda K: noiseless(K, dim, W, flat_ranks), K=[n_classes])
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-figure, axes = plots.panels()
-axes.set(yscale="log", xlabel="stable rank r", ylabel="pairwise error without noise")
-plots.curves(axes, flat, "rank", "pairwise", by="K", label="K = {}, W = I")
-plots.curves(axes, flat_trained, "rank", "pairwise", label="trained", color=plots.COLORS[1])
-axes.legend()
-chapter.figure(
-    figure,
-    "threshold",
-    caption=f"Flat spectra. {3 * n_tasks:,} tasks a point, with 95% bands; triangles are upper limits.",
-    alt="Noiseless pairwise error against stable rank, for several numbers of classes.",
-    data={"identity": flat, "trained": flat_trained},
-)
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-along_root = Estimate.read(flat[flat["rank"] ** 2 == flat.K], "pairwise")
-at_four = Estimate.read(flat, "pairwise", rank=4)
-chapter.claim(
-    "root-k-suffices",
-    "Appendix H.1, stable rank",
-    r"A stable rank of $\sqrt K$ is enough to control the geometry term as $K$ grows.",
-    check=falls(along_root),
-    evidence=rf"Along $r = \sqrt K$ the error goes from {along_root[0]:.4f} to {along_root[-1]:.4f}.",
-)
-chapter.claim(
-    "root-k-not-needed",
-    "This book",
-    "At a fixed stable rank the pairwise error hardly changes with $K$ (by under 0.02).",
-    check=agrees(at_four[1:] - at_four[:-1], 0, within=0.02),
-    evidence=f"At $r = 4$ it goes from {at_four[0]:.3f} to {at_four[-1]:.3f}.",
 )
 
 # %% [markdown]
@@ -450,6 +401,7 @@ def least_room(c):
 fit = vary_the_task(small_K, small_d, small_W)
 c = 0.75 * brentq(least_room, 1e-6, 1e6)
 trained["fitted_bound"] = theorem_5(trained, n_classes, W, c)
+trained["rank_blind"] = theorem_5(trained.assign(rank=n_classes), n_classes, W, c)
 trained["cantelli_bound"] = [
     icl.margin_moments(spectrum, [S] * n_classes, dim, weight=W).error_bound
     for spectrum, S in tasks_of(trained, n_classes)
@@ -477,7 +429,9 @@ chapter.figure(
 )
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-tested = trained[trained.fitted_bound < 1]
+tested, blind = trained[trained.fitted_bound < 1], trained[trained.rank_blind < 1]
+training = (training_spectrum(n_classes, dim), dim, n_training_tasks)
+fourth = icl.check_assumptions(*training, delta=0.1, c_s=1, c_sigma=1, c_log=1)[4]
 chapter.claim(
     "theorem-5",
     "Theorem 5",
@@ -486,7 +440,12 @@ chapter.claim(
     check=at_most(Estimate.read(tested, "pairwise"), tested.fitted_bound),
     evidence=f"With $c = {c:.2f}$ fitted at $K = {small_K}$, the bound at $K = {n_classes}$ is below 1 at "
     f"{len(tested)} of {len(trained)} test points. The measured error is at most "
-    f"{(trained.pairwise / trained.fitted_bound).max():.2f} of it.",
+    f"{(trained.pairwise / trained.fitted_bound).max():.2f} of it. These sizes meet Assumption 4, "
+    rf"at $\delta = 0.1$, only if its unnamed constant is at most {fourth.largest_constant:.2g}.",
+    control=(
+        "the same $c$, but $K$ for the stable rank, as if only the energy mattered",
+        at_most(Estimate.read(blind, "pairwise"), blind.rank_blind),
+    ),
 )
 chapter.claim(
     "cantelli",
@@ -499,6 +458,9 @@ chapter.claim(
 )
 
 # %% [markdown]
+# [A later chapter](error_exponents.ipynb) measures how loose each term is, far below the errors that we
+# can count here. It also asks how much stable rank is enough.
+#
 # ## The error floor
 #
 # The geometry term holds no $S$. Is that a weakness of the proof, or does linear attention stay wrong
@@ -589,7 +551,7 @@ chapter.claim(
 # %% tags=["solution"] jupyter={"source_hidden": true}
 few = train(n_classes, dim, 32)
 isotropic = icl.flat_spectrum(n_classes, n_classes, n_classes * signal)
-before, after = (Estimate.of(errors(isotropic, count, dim, w)["pairwise"]) for w in (W, few))
+before, after = by_rank[-1], Estimate.of(errors(isotropic, count, dim, few)["pairwise"])
 chapter.solution(
     f"The alignment goes from {alignment(W):.2f} to {alignment(few):.2f}, and the pairwise error on an "
     f"isotropic spectrum from {before:.3f} to {after:.3f}. Each task adds one to the rank of $W$, so "

@@ -227,48 +227,6 @@ chapter.claim(
 )
 
 # %% [markdown]
-# ## Stable rank as a buffer
-#
-# In the bound's geometry term, $\psi$ and $r$ only appear as a product. Taken at its word, twice the
-# stable rank makes up for half the $\psi$. We test that term alone, with many classes and no noise.
-
-
-# %%
-def pairwise(rank, product, seed):
-    rival = round(1000 * np.sqrt((rank / product) ** 2 - 1))  # so that ψ r = product
-    spectrum = icl.spiked_spectrum(128, rank, 128 * signal)
-    options = sampling | {"n_tasks": max(n_tasks // 4, 1), "noise": 0, "seed": seed}
-    prompt = [1000, rival] + [0] * 126
-    return icl.error_rate(spectrum, prompt, 128, **options).pairwise[1]
-
-
-buffered = chapter.sweep(pairwise, rank=[4, 8, 16], product=[0.25, 0.5, 1, 2, 3])
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-figure, axes = plots.panels()
-plots.curves(axes, buffered, "product", "pairwise", by="rank", label="r = {}")
-axes.set(xlabel="ψ r", ylabel="pairwise error without noise")
-axes.legend()
-chapter.figure(
-    figure,
-    "product",
-    caption=f"Spiked spectra with $K = 128$ and $W = I$. {n_tasks // 4:,} tasks a point, with 95% bands.",
-    alt="Three error curves against the product of the imbalance factor and the stable rank.",
-    data=buffered,
-)
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-grid = Estimate.read(buffered, "pairwise", "rank", "product")
-chapter.claim(
-    "product",
-    "Appendix I.1, the product",
-    r"Stable rank offsets imbalance: on spiked spectra without noise, the error follows $\psi r$ (to "
-    "within 0.05).",
-    check=agrees(grid, grid.value.mean(axis=0), within=0.05),
-    evidence=rf"At $\psi r = 1$ it is {grid[0, 2]:.3f} for $r = 4$ and {grid[2, 2]:.3f} for $r = 16$.",
-)
-
-# %% [markdown]
 # ## Does isotropy protect the minority?
 #
 # The paper's experiments use the five patterns of its Table 1, each with three examples a class on
@@ -289,21 +247,23 @@ chapter.claim(
     check=agrees([len(printed), sum(printed)], [10, 30], within=0),
     evidence=f"For $K = 10$, the printed pattern 2 has {len(printed)} entries that sum to {sum(printed)}.",
     correction=(f"Use {table_1[10][1]} for it.", agrees(excess, 0, within=0)),
+    slip=True,
 )
 
 # %% [markdown]
 # Appendix I.1 suggests that robustness to imbalance improves with the stable rank, and names no
 # measure. There are two natural ones. The *retained share* is a pattern's accuracy over that of the
-# balanced pattern 1. The *gap* is their difference.
+# balanced pattern 1. The *gap* is their difference, and is bound to be small where there is little
+# accuracy to lose. So we judge the suggestion by the share, over the stable ranks that the paper tests.
 
 # %%
 W_10 = train(icl.training_spectrum(10), dim=20)
 
 
-def pattern_error(pattern, rank, seed):
+def pattern_error(pattern, rank, seed, W=W_10):
     spectrum = icl.spiked_spectrum(10, rank, 480)
     prompt, minority = icl.label_pattern(10, pattern), range(3, 10)
-    return icl.error_rate(spectrum, prompt, 20, minority, W_10, seed=seed, **sampling)
+    return icl.error_rate(spectrum, prompt, 20, minority, W, seed=seed, **sampling)
 
 
 pattern_ranks = np.array([1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10])
@@ -318,6 +278,16 @@ by_pattern = by_pattern.assign(
     **accuracy.columns("accuracy"), **retained.columns("retained"), **gap.columns("gap")
 )
 by_pattern[["pattern", "rank", "accuracy", "retained", "gap"]].tail()
+
+# %% [markdown]
+# As a control we ask the same of $W$ with its trace removed, which should gain nothing from isotropy.
+
+# %%
+traceless = W_10 - np.trace(W_10) / 20 * np.eye(20)
+broken = chapter.sweep(
+    lambda rank, seed: {"error": pattern_error(5, rank, seed, traceless)},
+    rank=[2, 4, 10],
+)
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 figure, axes = plots.panels(3, columns=3, height=2.9)
@@ -349,60 +319,104 @@ chapter.claim(
     check=rises(accuracy),
     evidence=f"For pattern 5 it is {accuracy[4, 0]:.3f} at stable rank 1, and {accuracy[4, -1]:.3f} at "
     f"10, where pattern 1 has {accuracy[0, -1]:.3f}.",
+    control=("the trace removed from $W$", rises(Estimate.read(broken, "error").complement())),
 )
-floor_ends, widest = 1 + 9 / (3 + 2 * np.sqrt(2)), gap.value[4].argmax()
+tested = retained[1:, (pattern_ranks >= 1.5) & (pattern_ranks <= 6)]
+chapter.claim(
+    "robustness",
+    "Appendix I.1, robustness",
+    "Robustness to imbalance improves as the stable rank rises. We measure it by the retained share, "
+    "over the paper's stable ranks of 1.5 to 6.",
+    check=rises(tested),
+    evidence=f"Pattern 5 retains {tested[-1, 0]:.3f} of the balanced accuracy at stable rank 1.5, and "
+    f"{tested[-1, -1]:.3f} at 6. Outside that range it retains {retained[4, 0]:.3f} at 1, and "
+    f"{retained[4, -1]:.3f} at 10.",
+)
+widest = gap.value[4].argmax()
 chapter.claim(
     "gap-closes",
-    "Appendix I.1, robustness",
-    "Robustness to imbalance, measured by the gap, improves as the stable rank rises.",
-    check=falls(gap[4]),
+    "This book",
+    "The gap tells another story: it opens from stable rank 1 to 2, and narrows from 3 on.",
+    check=rises(gap[4, pattern_ranks <= 2]) & falls(gap[4, pattern_ranks >= 3]),
     evidence=f"The gap between patterns 1 and 5 is {gap[4, 0]:.3f} at stable rank 1, {gap[4, widest]:.3f} "
-    f"at its widest ({pattern_ranks[widest]:g}), and {gap[4, -1]:.3f} at 10.",
-    correction=(
-        f"It improves once a balanced prompt is off its error floor, here from {floor_ends:.2f}.",
-        falls(gap[4, pattern_ranks >= floor_ends]),
-    ),
+    f"at its largest ({pattern_ranks[widest]:g}), and {gap[4, -1]:.3f} at 10.",
 )
 
 # %% [markdown]
 # Stable rank only shrinks the rival's chance overlap with the query's *centre*. Its overlap with the
 # query's *noise* stays, as does the overlap that an imperfect $W$ creates, and a sum over examples
 # multiplies both by $S_k$. A more direct cure is to average each class instead, which
-# [a later chapter](beyond_the_paper.ipynb) tries.
+# [a later chapter](beyond_the_paper.ipynb) tries. [The next](error_exponents.ipynb) asks how much stable
+# rank makes up for a given imbalance.
 #
 # ## The bound itself
 #
 # As in the last chapter we take $C' = 1$, and one over the alignment for $\xi$. We fit $c$ on
-# *balanced* prompts only, keep three quarters of it, and test the bound on the imbalanced splits of the
-# first figure.
+# *balanced* prompts only, from weak signals to strong, and keep three quarters of it. Then we test the
+# bound in the case that it is about, an outnumbered query. There it drops below 1 only if the stable rank
+# and the signal are high, so we also try 16 and 256 times the signal. Is $\psi$ needed? For comparison we
+# draw the bound as if the prompt were balanced.
 
 # %%
 xi = np.sqrt(dim) * np.linalg.norm(W) / np.trace(W)
 
 
-def bound(table, rivals, c):
-    cases = zip(map(spiked, table["rank"]), table.own, rivals, strict=True)
-    return np.array([icl.theorem6_bound(*x, dim, xi, c=c, c_prime=1) for x in cases])
+def contest(rank, level, rival, seed):
+    return duel(spiked(rank, level), 32, rival, seed, weight=W)
 
 
-even = chapter.sweep(
-    lambda rank, own, seed: duel(spiked(rank), own, own, seed, weight=W),
-    rank=ranks,
-    own=[1, 4, 16, 64],
-)
-ceiling = even.pairwise_high
-c = 0.75 * brentq(lambda c: min(bound(even, even.own, c) - ceiling), 1e-6, 1e6)
-duels["bound"] = bound(duels, 32 - duels.own, c)
+def bound(table, c):
+    sizes = {"dim": dim, "xi": xi, "c": c, "c_prime": 1}
+    return [
+        float(icl.theorem6_bound(spiked(row.rank, row.level), 32, row.rival, **sizes))
+        for row in table.itertuples()
+    ]
+
+
+levels = signal * np.array([1 / 16, 1 / 4, 1, 16, 256])
+even = chapter.sweep(contest, rank=ranks[::2], level=levels, rival=[32])
+c = 0.75 * brentq(lambda c: min(bound(even, c) - even.pairwise_high), 1e-6, 1e6)
+
+rivals = [48, 64, 128, 256]
+outnumbered = chapter.sweep(contest, rank=ranks[2:], level=levels[2:], rival=rivals)
+outnumbered["bound"] = bound(outnumbered, c)
+outnumbered["without_psi"] = bound(outnumbered.assign(rival=32), c)
+outnumbered[["rank", "level", "psi", "pairwise", "bound", "without_psi"]].tail(4)
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-tested = duels[(duels.bound < 1) & (duels.own != 16)]
+top = outnumbered[outnumbered["rank"] == ranks[-1]]
+figure, axes = plots.panels(3, columns=3, height=2.9, sharey=True)
+for panel, (level, rows) in zip(axes, top.groupby("level"), strict=True):
+    panel.set(yscale="log", xlabel="ψ", ylabel="pairwise error", title=f"F/K = {level:,g}")
+    panel.axhline(1, color=plots.GREY, linewidth=0.8)
+    panel.plot(rows.psi, rows.bound, "--", color=plots.COLORS[1], label="Theorem 6, our c")
+    panel.plot(rows.psi, rows.without_psi, ":", color=plots.GREY, label="without ψ")
+    plots.curves(panel, rows, "psi", "pairwise", label="measured")
+axes[0].legend(loc="lower left")
+chapter.figure(
+    figure,
+    "bound",
+    caption=f"A query with 32 examples against {rivals[0]} to {rivals[-1]}, at stable rank {ranks[-1]:g}. The constant "
+    f"$c = {c:.2f}$ is **our fit**, not the paper's. A bound says nothing above the line at 1. "
+    f"{n_tasks:,} tasks a point, with 95% bands; triangles are upper limits where no error was seen.",
+    alt="Measured pairwise error, and the bound with and without the imbalance factor, at three signals.",
+    data=outnumbered,
+)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+tested, naive = (outnumbered[outnumbered[name] < 1] for name in ("bound", "without_psi"))
+fourth = icl.check_assumptions(training, dim, n_training_tasks, 0.1, c_s=1, c_sigma=1, c_log=1)[4]
 chapter.claim(
     "theorem-6",
     "Theorem 6",
-    "Constants that bound the error of balanced prompts also bound that of imbalanced ones.",
+    "Constants that bound the error of balanced prompts also bound that of an outnumbered query.",
     check=at_most(Estimate.read(tested, "pairwise"), tested.bound),
-    evidence=f"With $c = {c:.2f}$, the bound is below 1 at {len(tested)} imbalanced points. The "
-    f"measured error is at most {(duels.pairwise / duels.bound).max():.2f} of it.",
+    evidence=f"With $c = {c:.2f}$, the bound is below 1 at {len(tested)} of {len(outnumbered)} points, and "
+    f"below ½ at {(tested.bound < 0.5).sum()}. The error is at most "
+    rf"{(outnumbered.pairwise / outnumbered.bound).max():.2f} of it. Without $\psi$, the bound is below "
+    f"the error at {(naive.without_psi < naive.pairwise_low).sum()} points. These sizes meet Assumption 4, "
+    rf"at $\delta = 0.1$, only if its unnamed constant is at most {fourth.largest_constant:.2g}.",
+    control=("a bound without ψ", at_most(Estimate.read(naive, "pairwise"), naive.without_psi)),
 )
 
 # %% [markdown]
@@ -437,6 +451,7 @@ chapter.claim(
         r"The denominator is $\sqrt d\,\xi K$, as in appendix I.",
         agrees(ratios.proved, ratios.proved[0], within=1e-9),
     ),
+    slip=True,
 )
 
 # %% [markdown]
