@@ -395,7 +395,8 @@ terms[terms.knob == 100][["term", "knob", "error", "exponent", "theorem"]]
 #
 # We expect the truth to be of order $B$. If $W$ were a projection of rank $B$, the first section's
 # formula would apply, with $B$ for $r$ and $d$ for $K$. The proof has $\rho$ beside $\rho^2$ only because
-# it bounds $\|W\|$ by $\|W\|_F$.
+# it bounds $\|W\|$ by $\|W\|_F$. So the paper's $B/\sqrt d$ would have the right power of $B$ but lose a
+# factor of $\sqrt d$, and the sharpened form would lose $\sqrt B$.
 
 
 # %%
