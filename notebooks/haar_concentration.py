@@ -149,7 +149,7 @@ chapter.claim(
 # $\mathbb O(d)$ comes in two pieces: the rotations $\mathbb{SO}(d)$, with determinant $1$, and the
 # reflections $\mathbb{SO}^-(d)$, with determinant $-1$.
 #
-# > **Lemma 16** (after Meckes). Let $U$ be uniform on one of the two pieces, and let $f$ be
+# > **Lemma 16** (after [Meckes](../related-work.md#meckes2019random)). Let $U$ be uniform on one of the two pieces, and let $f$ be
 # > $L$-Lipschitz: $|f(U) - f(U')| \le L \|U - U'\|_F$. Then
 # >
 # > $$\mathbb P\big(f(U) \ge \mathbb E f + t\big) \le \exp(-c\, d\, t^2 / L^2).$$
@@ -578,7 +578,7 @@ def four_terms(columns, spectra, weights):
     for shape, spectrum in spectra.items():
         rows_of_U = haar_frames(n, len(spectrum), 2, generator, torch.float32)
         # Two centres span a plane. QR gives their coordinates in it, and V turns it.
-        in_plane = torch.linalg.qr(spectrum[:, None] * rows_of_U).R
+        in_plane = torch.linalg.qr(spectrum[:, None] * rows_of_U, mode="r").R
         own, rival = (columns @ in_plane).unbind(dim=2)
         for name, W in weights.items():
             lead, noise = (rival - own) @ W, z @ W

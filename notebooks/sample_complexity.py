@@ -94,7 +94,7 @@ if min(n_queries, n_repeats) < 2:
 #
 # $$\Delta^2 \gtrsim \sqrt{d/S}, \qquad\text{that is,}\qquad S \gtrsim d/\Delta^4.$$
 #
-# Appendix D takes this requirement from Giraud and Verzelen's work on Gaussian mixtures. It remains
+# Appendix D takes this requirement from [Giraud and Verzelen](../related-work.md#giraud2019partial)'s work on Gaussian mixtures. It remains
 # to say how large $\Delta$ can be.
 #
 # > **Lemma 7.** The closest two centres satisfy $\Delta^2 \le \dfrac{2F}{K-1}$.

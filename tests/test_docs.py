@@ -1,6 +1,5 @@
 """The examples in the README and the manual."""
 
-import json
 import os
 import re
 import shlex
@@ -43,7 +42,6 @@ def commands(page):
 def test_every_command_parses(page):
     parsers = typer.main.get_command(cli.app).commands
     for words in commands(page):
-        words = words[1:] if words[0].startswith("ISOTROPY_ICL_") else words
         if words[0] == "isotropy-icl":
             parsers[words[1]].make_context(words[1], words[2:])
         elif words[0] == "make":
@@ -94,14 +92,14 @@ def follow(tmp_path, monkeypatch, real, capfd):
     monkeypatch.setattr(local, "usable_cores", lambda: 1)
     monkeypatch.setattr(cli.options, "stop_at_ctrl_c", lambda *_: None)
     monkeypatch.chdir(tmp_path)
-    for name in ("words.csv", "my-words.csv"):
-        shutil.copy(wordnet.TABLE, name)
+    shutil.copy(wordnet.TABLE, "words.csv")
+    Path("my-words.csv").write_text(blocks(MANUAL / "own-model-and-words.md", "text")[0])
 
     def run(page):
         for program, *words in commands(MANUAL / page):
             if program == "isotropy-icl" and not NEEDS_A_CLUSTER_GPU_OR_PLACEHOLDER & set(words):
                 if words[0] == "build":  # its kernel is another process, with the full profiles
-                    words += [f"--set={k}={json.dumps(v)}" for k, v in TINY_STUDY.items()]
+                    words += [f"--set=n_prompts={TINY_STUDY['n_prompts']}"]
                 assert not cli.app(words, standalone_mode=False), words
         return capfd.readouterr().out
 
@@ -138,7 +136,9 @@ def test_the_manual_of_the_command_line(follow):
 @pytest.mark.book
 def test_the_manual_of_ones_own_model_and_words(follow):
     assert "SmolLM2" in follow("own-model-and-words.md")
-    assert "Your table" in Path("_build/html/notebooks/language_models.html").read_text()
+    page = Path("_build/html/notebooks/language_models.html").read_text()
+    assert "Send each ticket to one of these teams" in page
+    assert len(list(Path("isotropy-results/llm").glob("*.json"))) == 9  # the build added none
     names = run_python("own-model-and-words.md", 0)
     assert names["scorer"].score(names["context"], ["hen ->"], names["labels"]).shape == (1, 2)
 

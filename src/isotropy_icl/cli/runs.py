@@ -162,10 +162,10 @@ def run(
     overrides = _overrides(experiment, assignments, model, words, encoding)
     plan, absent = without_absent_models(_plan(experiment, profile, overrides, results))
     n_computed = runner.run(plan, device, workers, scheduler, log=True)
-    records = plan.results().records
-    done = f"{len(records)} units" if absent else f"all {len(records)} units"
+    found = plan.results()
+    done = f"{'' if absent else 'all '}{len(found.records)} units"
     print(f"{experiment}: {done} are done, {n_computed} of them computed now.")
-    if summary := plan.experiment.summary(records):
+    if summary := found.summary():
         print(f"\n{summary}")
     if experiment in CHAPTERS:
         print(f"\nFor this run's chapter:\n{_build_command(plan, set(overrides), results)}")

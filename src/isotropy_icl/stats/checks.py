@@ -68,6 +68,7 @@ def rises(measured: Any) -> Check:
     return _trend(measured, -1, "rise")
 
 
+@np.errstate(invalid="ignore")  # an exact value may be infinite
 def _one_sided(measured: Any, limit: ArrayLike, sign: int, side: str) -> Check:
     points = np.broadcast_arrays(*_decision_points(measured, sign), sign * np.asarray(limit, float))
     value, low, high, ceiling = (part.ravel() for part in points)
