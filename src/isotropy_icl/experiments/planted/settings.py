@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import product
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -115,7 +115,7 @@ def _cells(settings: PlantedSettings, model: str) -> Iterator[PlantedUnit]:
     if model in settings.float32_models:
         shared["dtype"] = "float32"
 
-    def cell(rank: float, pattern: int, **changes: object) -> PlantedUnit:
+    def cell(rank: float, pattern: int, **changes: Any) -> PlantedUnit:
         counts = tuple(sorted(settings.patterns[pattern - 1], reverse=True))
         return PlantedUnit(**shared | changes, stable_rank=rank, pattern=pattern, counts=counts)
 
