@@ -136,7 +136,7 @@ def test_the_manual_of_the_command_line(follow):
 @pytest.mark.book
 def test_the_manual_of_ones_own_model_and_words(follow):
     assert "SmolLM2" in follow("own-model-and-words.md")
-    page = Path("_build/html/notebooks/language_models.html").read_text()
+    page = Path("_build/mine/html/notebooks/language_models.html").read_text()
     assert "Send each ticket to one of these teams" in page
     assert len(list(Path("isotropy-results/llm").glob("*.json"))) == 9  # the build added none
     names = run_python("own-model-and-words.md", 0)

@@ -83,6 +83,8 @@ def test_values_are_read_as_meant(name, given_as, meaning):
         ("rate", "11", "rate must be at most steps"),
         ("seeds", "0,x", "'seeds' cannot be '0,x'.*integer"),
         ("seeds", "[0,true]", "'seeds' cannot be"),
+        ("seeds", "{4,4,2}", "'seeds' cannot be"),
+        ("patterns", "{4,4,2}", "'patterns' cannot be"),
         ("seeds", "[0,1", "'seeds' cannot be"),
         ("chat", "maybe", "'chat' cannot be 'maybe'"),
         ("precision", "half", "'auto' or 'float32'"),
@@ -120,3 +122,8 @@ def test_a_build_and_a_run_read_the_same_text_alike(name, kind, text):
     given = parse_assignments([f"{name}={text}"])
     in_a_run = apply_overrides(Example(), given).model_dump(mode="json")[name]
     assert read_value(name, given[name], kind) == in_a_run
+
+
+@pytest.mark.parametrize("text", ['"{text}" "{label}"', "'a' 'b'", "it's", 'say "x"'])
+def test_quotation_marks_inside_a_text_are_kept(text):
+    assert apply_overrides(Example(), parse_assignments([f"words={text}"])).words == text

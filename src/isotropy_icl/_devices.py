@@ -15,6 +15,12 @@ from isotropy_icl.errors import InputError
 
 Device = str | torch.device
 
+# On an idle machine a second thread gains a tenth. On a busy one, threads wait for each other and
+# the work crawls. And with a fixed number, results do not depend on the machine's cores.
+ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
+)
+
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 

@@ -35,9 +35,12 @@ _PREFIX = "isotropy_icl."
 
 def moved_name(module: str, name: str) -> Any:
     """What ``name`` meant in the old ``module``."""
-    for home in [] if name.startswith("__") else MOVED[module.removeprefix(_PREFIX)]:
-        if hasattr(found := import_module(_PREFIX + home), name):
-            return getattr(found, name)
+    homes = (import_module(_PREFIX + home) for home in MOVED[module.removeprefix(_PREFIX)])
+    if name == "__all__":
+        return [found for home in homes for found in vars(home) if not found.startswith("_")]
+    for home in [] if name.startswith("__") else homes:
+        if hasattr(home, name):
+            return getattr(home, name)
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
 

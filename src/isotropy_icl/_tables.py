@@ -107,6 +107,7 @@ class Table:
     def _column(self, allowed: Headers) -> int:
         found = [name for name in self.names if name == allowed[0]]
         found = found or [name for name in self.names if name in allowed]
+        found = [name for name in found if not name.startswith("sentence")] or found
         if len(found) > 1:
             raise InputError(
                 f"{self.path} has {len(found)} columns that could hold the {allowed[0]}: "

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import reprlib
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,6 +18,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 # Room for any seed. Far beyond it, a whole number no longer converts to a float.
 _LARGEST = 2**128
+_QUOTED = re.compile(r"""(["'])(?:\\.|(?!\1)[^\\])*\1""", re.DOTALL)
 
 
 class _Typed(str):
@@ -77,6 +79,8 @@ def _convert(value: Any, annotation: Any) -> Any:
     complaints = []
     for reading in _readings(value):
         try:
+            if "set" not in str(annotation) and any(type(x) is set for x in _leaves(reading)):
+                raise ValueError("a list goes in square brackets")  # a set would lose repeats
             # Pydantic would take true for the number 1.
             if not takes_flags and any(type(leaf) is bool for leaf in _leaves(reading)):
                 raise ValueError("it is not a true-or-false setting")
@@ -113,7 +117,9 @@ def _literal(text: str) -> Any:
             suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
             warnings.catch_warnings(action="ignore"),
         ):
-            return parse(text)
+            value = parse(text)
+            # Python would join "a" "b", whose quotation marks are part of the text.
+            return text if isinstance(value, str) and not _QUOTED.fullmatch(text) else value
     return text
 
 
@@ -126,7 +132,7 @@ def _plain(value: Any) -> Any:
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple | set):
+    if isinstance(value, list | tuple):
         for item in value:
             yield from _leaves(item)
     else:

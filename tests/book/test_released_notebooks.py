@@ -48,3 +48,8 @@ def test_a_moved_module_lacks_what_it_never_had(old):
         import_module(f"isotropy_icl.{home}")
     with pytest.raises(AttributeError, match=f"{old}.*no_such_name"):
         _ = import_module(f"isotropy_icl.{old}").no_such_name
+
+
+def test_a_star_import_from_a_moved_module_brings_its_names():
+    exec("from isotropy_icl.theory.evidence import *", names := {})
+    assert names["at_most"](1, 2).passed

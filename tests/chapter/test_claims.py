@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import isotropy_icl as icl
@@ -12,6 +13,7 @@ from isotropy_icl.stats import Check, falls
         (Check(True), Check(False), "holds"),
         (Check(False), None, "does not hold"),
         (Check(False), Check(True), "holds with a correction"),
+        (Check(np.False_), Check(np.True_), "holds with a correction"),
         (Check(False), Check(False), "does not hold"),
         (Check(False), Check(None), "inconclusive"),
         (Check(None), Check(True), "inconclusive"),

@@ -148,3 +148,13 @@ def test_what_a_csv_writer_wrote_is_read_back(read, texts, delimiter, encoding):
     csv.writer(file, delimiter=delimiter).writerows([("text", "label"), *rows])
     expected = {"x": sorted(texts[::2]), "y": sorted(texts[1::2])}
     assert read(file.getvalue().encode(encoding)) == expected
+
+
+def test_a_column_of_words_wins_over_one_of_sentences(read):
+    assert read(b"word,sentence,label\noak,An oak.,tree\nhen,A hen.,bird\n")["tree"] == ["oak"]
+
+
+def test_a_file_may_be_named_like_a_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~old.csv").write_text("text,label\noak,tree\nhen,bird\n")
+    assert read_words("~old.csv")["tree"] == ["oak"]

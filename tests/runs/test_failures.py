@@ -38,3 +38,11 @@ def test_scattered_or_unlike_failures_stop_nothing():
         unlike.failed({"seed": seed}, f"The loss rose to {seed}.")
     assert not scattered.is_hopeless({"seed": 99})
     assert not unlike.is_hopeless({"seed": 99})
+
+
+def test_units_that_failed_before_do_not_block_a_resumed_run(plan, inline):
+    walks = plan(seeds=range(6), faults=dict.fromkeys(range(6), "bug"))
+    for _ in range(2):
+        with pytest.raises(IclError, match="3 of 6 units failed"):
+            run(walks)
+    assert all(map(walks.store.has_log, walks.units))

@@ -173,7 +173,8 @@ def test_a_partial_build_keeps_the_finished_chapters(built, tmp_path):
     page = (site / "notebooks/first.html").read_text()
     assert all(text in page for text in ("Sum 9.", "Kept from a build", "Some chapters are from"))
     assert (site / "downloads/first/plot.csv").exists()
-    assert len(json.loads((site / "claims.json").read_text())["claims"]) == 1
+    ledger = json.loads((site / "claims.json").read_text())
+    assert (ledger["profile"], len(ledger["claims"])) == ("mixed", 1)
 
     shutil.rmtree(folder / "_build/isotropy-icl-work")
     with pytest.raises(icl.InputError, match="finished chapter first"):

@@ -62,3 +62,8 @@ def test_a_check_quotes_the_worst_case_and_the_interval_that_decided():
 
 def test_nothing_prints_as_minus_zero():
     assert f"{Estimate(-1e-5, 0.01):.3f}".startswith("0.000 [-0.020")
+
+
+def test_a_list_of_estimates_is_one_estimate():
+    parts = [Estimate.mean([1, 2, 4]), Estimate.mean([5, 6, 6, 9])]
+    assert [f"{Estimate.of(parts)[i]}" for i in (0, 1)] == [f"{part}" for part in parts]

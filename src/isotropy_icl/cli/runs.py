@@ -133,7 +133,8 @@ def _build_command(plan: "Plan[Any, Any]", changed: set[str], results: Path | No
         command += ["--results", str(results)]
     if settings := plan.settings.model_dump(mode="json", include=changed):
         command += ["--set", f"settings={json.dumps(settings, ensure_ascii=False)}"]
-    return shlex.join(command)
+    own = len(command) > 4  # then it must not replace the chapter of a finished book
+    return shlex.join([*command, "--out", "_build/mine"] if own else command)
 
 
 @app.command()
@@ -167,8 +168,7 @@ def run(
     print(f"{experiment}: {done} are done, {n_computed} of them computed now.")
     if summary := found.summary():
         print(f"\n{summary}")
-    if experiment in CHAPTERS:
-        print(f"\nFor this run's chapter:\n{_build_command(plan, set(overrides), results)}")
+    print(f"\nFor this run's chapter:\n{_build_command(plan, set(overrides), results)}")
     if absent:
         raise IclError(f"Not run, for the reasons given above: {', '.join(absent)}.")
 

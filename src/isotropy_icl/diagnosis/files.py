@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from isotropy_icl._project import user_path
 from isotropy_icl._tables import LABEL_HEADERS, TEXT_HEADERS, Table, clean, column_name, loosely
 from isotropy_icl.errors import InputError, unknown_name
 
@@ -35,7 +36,7 @@ def read_embeddings(
     >>> x.shape[1], len(set(y))
     (384, 13)
     """
-    path = Path(path).expanduser()
+    path = user_path(path)
     if path.suffix.lower() in (".npz", ".npy"):
         return _read_archive(path, label)
     headers = (column_name(label),) if label else LABEL_NAMES

@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from isotropy_icl._project import user_path
 from isotropy_icl._tables import LABEL_HEADERS, TEXT_HEADERS, Headers, Table, loosely
 from isotropy_icl.errors import InputError
 
@@ -16,7 +17,7 @@ MAX_CLASSES = 500
 
 def read_words(path: str | Path, encoding: str | None = None) -> Words:
     """The words of each label in a CSV, TSV or Markdown table. A repeated row counts once."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     first_seen: dict[str, tuple[str, int]] = {}
     spellings: dict[str, tuple[str, int]] = {}
     for line, word, label in read_examples(path, encoding):

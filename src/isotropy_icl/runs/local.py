@@ -17,7 +17,14 @@ from typing import Any
 
 import torch
 
-from isotropy_icl._devices import free_memory, nth_device, resolve_device, usable_cores, usable_gpus
+from isotropy_icl._devices import (
+    ONE_THREAD,
+    free_memory,
+    nth_device,
+    resolve_device,
+    usable_cores,
+    usable_gpus,
+)
 from isotropy_icl.runs.experiment import Experiment
 from isotropy_icl.runs.job import Event, Failure, Finished, Job, Lost
 from isotropy_icl.runs.worker import read_message, write_message
@@ -27,7 +34,6 @@ _START = (
     "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[1:]; "
     "from isotropy_icl.runs.worker import serve; serve()"
 )
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
 def busy_workers(n_units: int, device: str) -> int:
@@ -69,7 +75,7 @@ class LocalWorkers:
             [sys.executable, "-P", "-c", _START, *map(str, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | _ONE_THREAD,
+            env=os.environ | ONE_THREAD,
         )
 
         def listen() -> None:

@@ -103,7 +103,8 @@ class _Run:
         self.n_computed = self.n_untried = 0
 
     def complete(self, missing: dict[str, Any]) -> int:
-        waiting = deque(missing)
+        # Those that failed before go last, or their failing again would stop all the rest.
+        waiting = deque(sorted(missing, key=self.store.has_log))
         said_waiting = False
         try:
             while waiting or self.locks:
@@ -203,8 +204,9 @@ class _Run:
 
     def fail(self, key: str, failure: Failure) -> None:
         message = f"{self.label(key)}: {failure.message}"
+        log = self.store.write_log(key, failure.traceback or failure.message)
         if failure.traceback:
-            message += f" (traceback in {self.store.write_log(key, failure.traceback)})"
+            message += f" (traceback in {log})"
         self.failures[key] = message
         self.streaks.failed(self.settings(key), failure.message)
         if len(self.failures) <= 3:

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from filelock import BaseFileLock, FileLock, Timeout
 from pydantic import ValidationError
 
-from isotropy_icl._project import shipped_root
+from isotropy_icl._project import shipped_root, user_path
 from isotropy_icl.errors import IclError, InputError
 from isotropy_icl.runs import encoding
 from isotropy_icl.runs.encoding import DamagedError, NewerFormatError
@@ -102,8 +102,7 @@ class Store:
             return cls(shipped_root() / "results", Path(DEFAULT_FOLDER))
         if not isinstance(results, str | os.PathLike):
             raise InputError(f"results must be the name of a folder, not {results!r:.80}.")
-        # Path.expanduser refuses a folder such as ~old, which is nobody's home.
-        return cls(Path(os.path.expanduser(results)))  # noqa: PTH111
+        return cls(user_path(results))
 
     def files(self, experiment: str) -> list[tuple[str, Path]]:
         """The key and path of every record, of any settings and revision."""
@@ -241,6 +240,9 @@ class Store:
                 header = encoding.state_header(path.read_bytes())
                 shares[path.stem] = header["fraction"]
         return shares
+
+    def has_log(self, key: str) -> bool:
+        return (self._work / f"{key}.log").exists()
 
     def write_log(self, key: str, text: str) -> Path:
         path = self._work / f"{key}.log"

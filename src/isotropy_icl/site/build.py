@@ -73,13 +73,13 @@ def build_book(
         today = f"{datetime.now(UTC):%Y-%m-%d}"
         for name, (content, seconds) in finished.items():
             changed = bool(parameters[name].keys() - options.keys())
-            runs[name] = Executed(name, content, seconds, today, profile, hardware, changed)
+            runs[name] = Executed(name, content, seconds, today, profile, hardware, commit, changed)
 
         stage, shown = Path(temporary), [runs[n.name] for n in notebooks if n.name in runs]
         _stage(root, _announced(config, shown), stage)
         for notebook in notebooks:
             if notebook.name in runs:
-                write_chapter(runs[notebook.name], stage, config["repository"]["url"], commit)
+                write_chapter(runs[notebook.name], stage, config["repository"]["url"])
             else:
                 write_placeholder(notebook, stage)
         write_ledger(shown, stage, profile, device)

@@ -18,18 +18,13 @@ import papermill
 import psutil
 from nbclient.exceptions import DeadKernelError
 
-from isotropy_icl._devices import free_memory, resolve_device, usable_cores
+from isotropy_icl._devices import ONE_THREAD, free_memory, resolve_device, usable_cores
 from isotropy_icl.chapter.notebook import RECORD_KEY
 from isotropy_icl.errors import IclError
 from isotropy_icl.site.sources import Notebook, has_tag
 
 _KERNEL = "isotropy-icl-build"
 PORTABLE_KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
-# On an idle machine a second thread gains a tenth. On a busy one, threads wait for each other and
-# a chapter crawls. And with a fixed number, results do not depend on the machine's cores.
-_ONE_THREAD = dict.fromkeys(
-    ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
-)
 # Roughly the most that a chapter needs, in bytes.
 _MEMORY = {"smoke": 3e9, "recorded": 2e9, "paper": 12e9}
 
@@ -40,6 +35,7 @@ class Executed(Notebook):
     date: str
     profile: str
     hardware: str
+    commit: str | None
     changed: bool  # by --set
     kept: bool = False  # from an earlier build
 
@@ -107,7 +103,7 @@ def _own_kernel(folder: Path) -> Iterator[None]:
     spec.write_text(json.dumps({**PORTABLE_KERNEL, "argv": [*argv, "--log-level=CRITICAL"]}))
     # Progress bars would end up in the notebooks' outputs.
     quiet = {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    with patch.dict(os.environ, JUPYTER_PATH=str(folder), **quiet, **_ONE_THREAD):
+    with patch.dict(os.environ, JUPYTER_PATH=str(folder), **quiet, **ONE_THREAD):
         yield
 
 

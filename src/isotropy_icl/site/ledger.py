@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from isotropy_icl import __version__
-from isotropy_icl._devices import describe_hardware, resolve_device
+from isotropy_icl._devices import describe_hardware
 from isotropy_icl.chapter.claims import OURS, PAPER_ITEMS, Claim, Verdict
 from isotropy_icl.site.cards import badge, claim_card
 from isotropy_icl.site.execute import Executed
@@ -42,7 +42,8 @@ def write_ledger(runs: list[Executed], stage: Path, profile: str, device: str) -
     for name, text in fragments.items():
         (stage / "_generated" / f"{name}.md").write_text(text + "\n", encoding="utf-8")
     entries = [asdict(claim) | {"item": claim.item, "link": link} for claim, link in claims]
-    ledger = {"format_version": 1, "profile": profile, "claims": entries}
+    shown = profile if all(run.profile == profile for run in runs) else "mixed"
+    ledger = {"format_version": 1, "profile": shown, "claims": entries}
     (stage / EXTRA).mkdir(exist_ok=True)
     (stage / EXTRA / "claims.json").write_text(json.dumps(ledger, indent=1))
 
@@ -107,7 +108,7 @@ def _status(runs: list[Executed], profile: str, device: str) -> str:
     return "\n\n".join(
         [
             f"Built on {datetime.now(UTC):%Y-%m-%d} at the `{profile}` profile, "
-            f"on {describe_hardware(resolve_device(device))}.",
+            f"on {describe_hardware(device)}.",
             "\n".join(rows),
             f"Versions: isotropy-icl {__version__}, "
             f"Python {platform.python_version()}, {versions}.",

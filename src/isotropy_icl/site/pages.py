@@ -29,7 +29,7 @@ _CITATION = re.compile(r"\[([^][]+)\]\(\.\./related-work\.md#([a-z]+\d{4}[a-z]+)
 _FOLDS = {"chapter.figure(": "how it is drawn", "chapter.claim(": "how it is judged"}
 
 
-def write_chapter(run: Executed, stage: Path, repository: str, commit: str | None) -> None:
+def write_chapter(run: Executed, stage: Path, repository: str) -> None:
     names = [(kind, _name(r)) for kind in ("figure", "claim") for r in run.records(kind)]
     if repeated := sorted({name for name in names if names.count(name) > 1}):
         raise IclError(f"notebooks/{run.name}.py uses these names twice: {repeated}.")
@@ -42,7 +42,7 @@ def write_chapter(run: Executed, stage: Path, repository: str, commit: str | Non
         page[0].source = "\n\n".join([title, _links(run.name, repository), note, opening])
     _write(page, stage / "notebooks" / f"{run.name}.ipynb")
     # Only the values that were given, so that another profile still brings its own sizes.
-    download = standalone(_tidy_cells(run, "given"), repository, commit)
+    download = standalone(_tidy_cells(run, "given"), repository, run.commit)
     _write(download, files.parent / f"{run.name}.ipynb")
 
 

@@ -28,6 +28,10 @@ class Check:
     """The worst case, with the interval that decided it."""
     room: float = field(default=np.inf, compare=False, repr=False)  # in interval widths
 
+    def __post_init__(self) -> None:
+        if self.passed is not None:  # NumPy's false `is` not False
+            object.__setattr__(self, "passed", bool(self.passed))
+
     def __and__(self, other: "Check") -> "Check":
         return every([self, other])
 

@@ -1,6 +1,6 @@
 """Measured values with their uncertainty, as arrays and as columns of a table."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -43,9 +43,12 @@ class Estimate:
 
     @classmethod
     def of(cls, measured: Any) -> "Estimate":
-        """From an estimate, a `Rate`, nested lists of rates, or exact numbers."""
+        """From an estimate or a list of them, a `Rate` or nested lists of them, or numbers."""
         if isinstance(measured, Estimate):
             return measured
+        if isinstance(measured, list | tuple) and measured and isinstance(measured[0], Estimate):
+            parts = zip(*map(astuple, measured), strict=True)
+            return cls(*(None if part[0] is None else np.array(part) for part in parts))
         items = np.asarray(measured)
         if items.dtype != object:
             return cls(items.astype(np.float64))

@@ -4,6 +4,7 @@ import sys
 from functools import lru_cache
 from pathlib import Path
 
+from isotropy_icl._project import user_path
 from isotropy_icl.errors import InputError
 from isotropy_icl.experiments.llm.settings import LlmSettings
 from isotropy_icl.language import wordnet
@@ -21,7 +22,7 @@ def study_words(settings: LlmSettings) -> Words:
 def _read_once(path: str | Path, encoding: str | None) -> Words:
     """Planning and checking all need the words, but a file should warn of its encoding once."""
     try:
-        file = Path(path).expanduser().stat()
+        file = user_path(path).stat()
     except OSError:
         return read_words(path, encoding)  # which says what is wrong
     return _read_version(path, encoding, file.st_size, (file.st_ino, file.st_mtime_ns))
