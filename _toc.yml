@@ -7,6 +7,7 @@ parts:
       - file: notebooks/setting
       - file: notebooks/theorem_5
       - file: notebooks/theorem_6
+      - file: notebooks/error_exponents
   - caption: The proofs
     chapters:
       - file: notebooks/implicit_bias
@@ -19,6 +20,7 @@ parts:
       - file: notebooks/what_attention_learns
       - file: notebooks/nearest_mean
       - file: notebooks/language_models
+      - file: notebooks/planted
   - caption: Going further
     chapters:
       - file: notebooks/beyond_the_paper
@@ -36,6 +38,7 @@ parts:
       - file: manual/checkpoints
       - file: manual/own-models
       - file: manual/own-model-and-words
+      - file: manual/planted
       - file: manual/own-embeddings
       - file: manual/command-line
       - file: manual/library
