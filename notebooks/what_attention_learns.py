@@ -362,10 +362,10 @@ chapter.table(
 flips = [
     f"{share_of(rows, 'flipped'):.2f} for $K = {K}$" for K, rows in negated.groupby("n_classes")
 ]
-without = like_figure_3(negated, bar=0).merge(
+both = like_figure_3(negated, bar=0).merge(
     like_figure_3(negated.assign(trace_ratio=negated.trace_ratio_negated), bar=0), on=RUN
 )
-without = without[~without.matches_x]
+without, others = both[~both.matches_x], both[both.matches_x]
 claim(
     "sign-negated",
     "This book",
@@ -373,7 +373,8 @@ claim(
     negated,
     lambda: (
         f"The share that flips is {listed(flips)}. Of the {plural(len(without), 'run')} not on "
-        f"course for Figure 3, negation puts {without.matches_y.sum()} on course."
+        f"course for Figure 3, negation puts {without.matches_y.sum()} on course. Of the other "
+        f"{len(others)}, it takes {(~others.matches_y).sum()} off."
     ),
     check=at_least(share_of(negated, "flipped"), 0.25),
 )
