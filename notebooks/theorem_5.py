@@ -243,9 +243,13 @@ chapter.claim(
 # $$\underbrace{(\mu_k - \mu_{k^*})^\top W \mu_{k^*}}_{X_1:\ \text{geometry}} + \underbrace{(\mu_k - \mu_{k^*})^\top W z'}_{X_2:\ \text{query noise}} + \sqrt{\tfrac2S} \underbrace{z^\top W \mu_{k^*}}_{X_3:\ \text{example noise}} + \sqrt{\tfrac2S} \underbrace{z^\top W z'}_{X_4:\ \text{both}}.$$
 #
 # Only $X_1$ has a mean, $-h$ with $h = \operatorname{Tr}(W)\,F/(dK)$: the right class's head
-# start. Remark 23 says that an error needs $X_1$ to lose half of it, or another term, with its factor, to
-# reach $h/8$: otherwise the sum is below $-h/2 + 3h/8 < 0$. The proof adds up the chances of those four
-# events. Which of them matter?
+# start.
+#
+# > **Remark 23.** An error needs $X_1$ to lose half of the head start, or another term, with its factor,
+# > to reach $h/8$.
+#
+# Otherwise the sum is below $-h/2 + 3h/8 < 0$. The proof adds up the chances of those four events. Which
+# of them matter?
 
 # %%
 generator = torch.Generator().manual_seed(chapter.seed())
@@ -256,7 +260,7 @@ def four_terms(rank):
     # Two rows of U fix the two centres' lengths and angle. V then turns them at random.
     spectrum = torch.tensor(icl.spiked_spectrum(n_classes, rank, n_classes * signal))
     rows = haar_frames(n_pairs, n_classes, 2, generator) * spectrum[:, None]
-    centers = haar_frames(n_pairs, dim, 2, generator) @ torch.linalg.qr(rows).R
+    centers = haar_frames(n_pairs, dim, 2, generator) @ torch.linalg.qr(rows, mode="r").R
     own, rival = centers.permute(2, 0, 1).numpy()
     z, z_query = chapter.random.normal(size=(2, n_pairs, dim))
     lefts = [(rival - own) @ W, np.sqrt(2 / count) * z @ W]

@@ -229,8 +229,11 @@ chapter.claim(
 # %% [markdown]
 # ## Does isotropy protect the minority?
 #
-# The paper's experiments use the five patterns of its Table 1, each with three examples a class on
-# average, and draw the query from the smaller classes. One entry of that table is a number short.
+# > **Table 1.** Five patterns of counts, from balanced to very uneven, each with three examples a class
+# > on average.
+#
+# The paper's experiments use these, and draw the query from the smaller classes. One entry of the printed
+# table is a number short.
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 table_1 = {K: [icl.label_pattern(K, p) for p in range(1, 6)] for K in (5, 10)}

@@ -240,7 +240,8 @@ chapter.figure(
 # %% [markdown]
 # The paper reports this as something that it saw, in a section on $K = 10$, and not as a law of every
 # run. So we ask what one asks of any observation: would it be a surprise, at the usual level of one in
-# twenty, among our runs? The card gives the frequencies, which say more than the verdict.
+# twenty, among our runs? That is a low bar, and we set it knowing the counts above. The card gives the
+# frequencies, which say more than the verdict.
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 K = max(runs.class_counts)

@@ -130,6 +130,7 @@ def test_every_item_has_a_statement_and_references_lead_to_it(site):
     for item in PAPER_ITEMS:
         assert f'id="{item.lower().replace(" ", "-")}"' in "".join(pages.values()), item
     assert 'href="theorem_5.html#theorem-5"' in pages["notebooks/setting"]
+    assert "planted.html#theorem-5" not in "".join(pages.values())  # which only restates it
     assert 'href="../related-work.html#zhao2021calibrate"' in pages["notebooks/beyond_the_paper"]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from docutils import nodes
 from sphinx.application import Sphinx
+from sphinx.environment import BuildEnvironment
 
 from isotropy_icl.chapter.claims import ITEM_NAME
 from isotropy_icl.site.cards import badge
@@ -18,13 +19,15 @@ _MENTION = re.compile(rf"({ITEM_NAME}|[Aa]ppendix [A-J](?:\.\d)*)\b(?!\.\d| (?:o
 _LONG_FORMULA = 36
 
 # Sphinx reads a staged book once, in one process.
-_statements: dict[str, str] = {}  # the page that states each item
+_stated: dict[str, set[str]] = {}  # the items that each page states
+_statements: dict[str, str] = {}  # the first page of the book to state each item
 _mentions: dict[str, dict[str, tuple[str, str]]] = {}  # each page's first: its heading and anchor
 
 
 def setup(app: Sphinx) -> None:
     app.add_role("verdict", _verdict)
     app.connect("doctree-read", _note_statements)
+    app.connect("env-updated", _choose_statements)
     app.connect("doctree-resolved", _link_statements)
     app.connect("doctree-resolved", _wrap_formulas)
     app.connect("build-finished", _write_index)
@@ -43,12 +46,13 @@ def _verdict(_: str, source: str, text: str, __: int, inliner: Any, *___: Any) -
 
 def _note_statements(app: Sphinx, tree: nodes.document) -> None:
     page = app.env.docname
+    stated = _stated.setdefault(page, set())
     for quote in tree.findall(nodes.block_quote):
         for paragraph in quote.findall(nodes.paragraph):
             lead = paragraph.next_node(nodes.strong)
             found = lead and paragraph.astext().startswith(lead.astext()) and lead.astext()
-            if (item := _MENTION.match(found or "")) and item[0] not in _statements:
-                _statements[item[0]] = page
+            if (item := _MENTION.match(found or "")) and item[0] not in stated:
+                stated.add(item[0])
                 paragraph["ids"].append(nodes.make_id(item[0]))
     sections = list(tree.findall(nodes.section))
     for section in sections[1:] + sections[:1]:  # the first is the whole page
@@ -56,6 +60,12 @@ def _note_statements(app: Sphinx, tree: nodes.document) -> None:
         for item in _MENTION.findall(" ".join([section[0].astext(), *prose]).replace("\n", " ")):
             place = section[0].astext(), section["ids"][0]
             _mentions.setdefault(item.lower(), {}).setdefault(page, place)
+
+
+def _choose_statements(_: Sphinx, environment: BuildEnvironment) -> None:
+    """Pages are read in the order of their names, not of the book."""
+    for page in reversed(environment.collect_relations()):
+        _statements.update(dict.fromkeys(_stated.get(page, ()), page))
 
 
 def _link_statements(app: Sphinx, tree: nodes.document, page: str) -> None:
