@@ -107,7 +107,8 @@ flat = chapter.sweep(flat_ranks, K=[16, 64, 256, 1024])
 flat[["K", "r", "formula", "error", "error_low", "error_high"]].tail()
 
 # %% [markdown]
-# Appendix H.1 reads the theorem's $e^{-c\,r^2/K}$ as asking for $r \gtrsim \sqrt K$. By our rate,
+# From the theorem's $e^{-c\,r^2/K}$, appendix H.1 finds that $r \gtrsim \sqrt K$ suffices, up to
+# logarithms. By our rate,
 # $r = 3\log_2 K$ should do. It should even hold the sum of all $K-1$ rivals' errors, and so the $K$-way
 # error, below $1/\sqrt K$.
 
@@ -163,8 +164,8 @@ small, large = (union.all_rivals * np.sqrt(union.K)).to_numpy().reshape(2, -1)
 chapter.claim(
     "root-k-not-needed",
     "This book",
-    r"For $W = I$, $\sqrt K$ is not necessary: $r = 3\log_2 K$ keeps the noiseless $K$-way error below "
-    r"$1/\sqrt K$.",
+    r"For $W = I$ and flat spectra, $\sqrt K$ is not necessary: $r = 3\log_2 K$ keeps the noiseless "
+    r"$K$-way error below $1/\sqrt K$.",
     check=at_most(large, 1),
     evidence=f"From $K = {union.K.min()}$ to {union.K.max():,}, the formula's errors sum over the rivals "
     f"to at most {large.max():.3f} of that.",
@@ -185,9 +186,9 @@ chapter.claim(
 # whose squared length has mean $K$. By Jensen's inequality that can only raise the expectation, and it
 # becomes $\prod_i (1 + t a_i)^{-1/2}$. Finally, $1 + t a \ge (1 + t)^a$ for $a$ between 0 and 1. ∎
 #
-# So the exponent is at least of order $\psi^2 r$, where Theorem 6 has $\psi^2 r^2/K$. The two meet when
-# $r$ is of order $K$, and otherwise the theorem gives away a factor of $K/r$. How far below the bound do
-# particular spectra lie? And what do noise and a trained $W$ change?
+# So the exponent is at least of order $\psi^2 r$, where Theorem 6 has at best $\psi^2 r^2/K$. The two can
+# meet only when $r$ is of order $K$, and otherwise the theorem gives away at least a factor of $K/r$.
+# How far below the bound do particular spectra lie? And what do noise and a trained $W$ change?
 
 
 # %%
@@ -257,7 +258,7 @@ chapter.claim(
     "shape-matters",
     "This book",
     "With noise and a trained $W$, spectra of one stable rank and one energy still differ: flat ones err "
-    "most, and spiked ones least.",
+    "more than spiked ones, and power laws are not clearly outside the two.",
     check=falls(by_shape),
     evidence=f"We compare stable ranks from 2 to $K/4$. The errors at one stable rank differ by a "
     f"factor of up to {np.max(by_shape.value.max(axis=1) / by_shape.value.min(axis=1)):.1g}.",
@@ -266,8 +267,8 @@ chapter.claim(
 # %% [markdown]
 # ## How much rank makes up for imbalance?
 #
-# Theorem 6 holds $\psi$ and $r$ only as the product $\psi r$, as if twice the rank made up for half the
-# $\psi$. But a flat spectrum's exponent is about $\psi^2 r/2$, which asks for four times the rank.
+# Theorem 6's geometry term holds $\psi$ and $r$ only as the product $\psi r$, as if twice the rank made
+# up for half the $\psi$. But a flat spectrum's exponent is about $\psi^2 r/2$, which asks for four times the rank.
 #
 # A spiked spectrum differs again. For large $K$, its many small singular values give the right class a
 # steady lead of $\psi(r-1)$, and the large one adds the product of two Gaussians with correlation $\psi$.
@@ -350,12 +351,12 @@ chapter.claim(
 #
 # | way to fail | setting | knob | the theorem's exponent | we expect |
 # |---|---|---|---|---|
-# | geometry | flat, no noise | $r$ | $r^2/K$ | $r \ln(2)/2$ |
+# | geometry | flat, no noise, $d \ge r^2$ | $r$ | $r^2/K$ | $r \ln(2)/2$ |
 # | query noise | isotropic, huge $S$ | $F/K$ | $\sqrt{F/K}$ | $F/(4K)$ |
 # | example noise | isotropic, huge $d$ | $S$ | $\sqrt{S F^2/(dK^2)}$ | $S F^2/(4dK^2)$ |
 #
-# The last two come from treating the lead as Gaussian. Lemma 20 bounds the noise by tails of the form
-# $e^{-t}$, where a Gaussian has $e^{-t^2}$.
+# The last two come from treating the lead as Gaussian. Lemma 20, which we meet later, bounds the noise
+# by tails of the form $e^{-t}$, where a Gaussian has $e^{-t^2}$.
 
 
 # %%
@@ -367,7 +368,8 @@ def exponent(error):
 
 def one_term(term, knob):
     if term == "geometry":
-        error, theorem = rare(icl.flat_spectrum(4096, knob, 1)), knob**2 / 4096
+        error = rare(icl.flat_spectrum(4096, knob, 1), d=10**4)
+        theorem = knob**2 / 4096
     elif term == "query noise":
         error, theorem = rare([knob**0.5] * 10, 10**6, 10**6, noise=1), knob**0.5
     else:  # F/K = 10,000 and d = (F/K)², so that S is the scaled count
@@ -383,18 +385,19 @@ terms = chapter.sweep(
 terms[terms.knob == 100][["term", "knob", "error", "exponent", "theorem"]]
 
 # %% [markdown]
-# The last way to fail is an imperfect $W$. Appendices H and I use $W$ only through its trace ratio
-# $\rho = \operatorname{Tr} W/\|W\|_F$, for which they put in $\sqrt d/\xi$. We
-# [sharpened that](inside_max_margin.ipynb) to $\sqrt{d/\xi}$. So, with no other change to the proofs:
+# The last way to fail is an imperfect $W$. Appendices H and I use $W$ only through its *trace ratio*
+# $T = \operatorname{Tr} W/\|W\|_F$, which is $\sqrt d$ times its alignment. For that they put in
+# $\sqrt d/\xi$, and [a later chapter](inside_max_margin.ipynb) sharpens it to $\sqrt{d/\xi}$. So, with no other change to the proofs:
 #
 # > **Theorems 5 and 6, sharpened.** Both hold with $\sqrt\xi$ in place of $\xi$.
 #
-# This matters when $B < d$, so that $\xi \approx d/B$. The examples needed become $\xi\,dK^2/F^2$, where
-# the paper has $\xi^2 dK^2/F^2$. And on an isotropic, noiseless task, the exponent $\min\{\rho^2, \rho\}$
-# grows from $\min\{B^2/d,\ B/\sqrt d\}$ to $\sqrt B$.
+# This matters when tasks are few. As appendix H.1 does, we set logarithms aside and take $\xi = d/B$ for
+# $B \le d$; at our sizes the $\log^2$ term is really the larger. The examples needed become $\xi\,dK^2/F^2$, where
+# the paper has $\xi^2 dK^2/F^2$. And on an isotropic, noiseless task, the exponent $\min\{T^2, T, K\}$
+# grows from $\min\{B^2/d,\ B/\sqrt d\}$ to $\sqrt B$, as long as $K$ is not the least.
 #
 # We expect the truth to be of order $B$. If $W$ were a projection of rank $B$, the first section's
-# formula would apply, with $B$ for $r$ and $d$ for $K$. The proof has $\rho$ beside $\rho^2$ only because
+# formula would apply, with $B$ for $r$ and $d$ for $K$. The proof has $T$ beside $T^2$ only because
 # it bounds $\|W\|$ by $\|W\|_F$. So the paper's $B/\sqrt d$ would have the right power of $B$ but lose a
 # factor of $\sqrt d$, and the sharpened form would lose $\sqrt B$.
 
@@ -410,7 +413,7 @@ def few_tasks(B, draw):
         "exponent": exponent(error),
         "theorem": min(B**2 / dim, B / dim**0.5),
         "sharpened": B**0.5,
-        "examples": lead.variance / lead.mean**2,  # S for a lead of one deviation
+        "examples": lead.variance / lead.mean**2,  # ∝ the S that is needed
     }
 
 
@@ -436,8 +439,8 @@ axes[3].legend()
 chapter.figure(
     figure,
     "terms",
-    caption="Measured exponents, with 95% bands, beside the theorem's with its unknown constant set to 1. "
-    "Another constant would shift a dashed line, but not tilt it. The training panel has two training "
+    caption="Measured exponents, with 95% bands, beside the theorem's with its unknown constant and its "
+    "logarithms set to 1. Another constant would shift a dashed line, but not tilt it. The training panel has two training "
     f"sets at each $B$, with $d = {dim}$.",
     alt="Four panels of measured and guaranteed exponents, on logarithmic axes.",
     data=parts,
@@ -478,9 +481,10 @@ chapter.claim(
     "This book",
     r"The examples needed grow like $\xi = d/B$, as the sharpened theorem has it: within 0.35 in the power.",
     check=agrees(needed, 1, within=0.35),
-    evidence=f"We take the $S$ at which a weak signal's mean lead is one standard deviation. Over "
+    evidence="We take a weak signal's variance ÷ squared mean lead at $S = 1$, computed from $W$. The "
+    "examples' noise dominates it, so the $S$ needed is proportional to it. Over "
     f"{len(training)} training sets its power is {needed:.2f}.",
-    control=(r"the paper's $\xi^2$", agrees(needed, 2, within=0.35)),
+    control=(r"the power 2, of the paper's $\xi^2$", agrees(needed, 2, within=0.35)),
 )
 
 # %% [markdown]

@@ -531,16 +531,18 @@ chapter.claim(
 # At these sizes L² is in the hundreds, and a test that kept it could hardly fail.
 multiples = solved.ratio * np.maximum(solved.d / solved.B, 1) / solved.d**0.5
 fitted, held_out = multiples[solved.d == dims[0]].min(), multiples[solved.d > dims[0]]
+stunted = held_out * (dims[0] / solved.d[held_out.index]) ** 0.5
 chapter.claim(
     "trace-ratio",
     "Appendix G.2",
     r"Under Assumptions 2 to 4, the trace ratio of $W_{MM}$ is at least a constant times $\sqrt d/\xi$.",
-    check=at_least(held_out.to_numpy(), fitted / 2),
+    check=at_least(held_out.to_numpy(), 0.75 * fitted),
+    control=("a ratio that does not grow with $d$", at_least(stunted.to_numpy(), 0.75 * fitted)),
     evidence=r"We test the stronger bound that has 1 in place of $L^2$. "
     rf"At $d = {dims[0]}$ the ratio is at least {fitted:.2f} times $\sqrt d/\max(d/B, 1)$. "
     + (
         f"In {len(held_out)} training sets at larger $d$, the smallest multiple is "
-        f"{held_out.min():.2f}, and the test asks for half the first figure. $K$ is not varied."
+        f"{held_out.min():.2f}, and the test asks for three quarters of the first figure. $K$ is not varied."
         if len(held_out)
         else "There is no larger dimension to test this on."
     ),

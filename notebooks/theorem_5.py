@@ -60,7 +60,8 @@ chapter = Chapter(
 # > where $c$ and $C'$ are unnamed constants and $\xi = O\big(\max\{d/B, \log^2(B^2K^2/\delta)\}\big)$.
 #
 # Read it as two ways to fail. The centres may be badly *placed*, so that even noiseless data misleads
-# the model; only the stable rank helps with that. Or the *noise* may drown them; more examples and a
+# the model; a higher stable rank helps with that, but more examples do not.
+# Or the *noise* may drown them; more examples and a
 # stronger signal help with that. The factor $\xi$ is the price of training on only $B$ tasks.
 #
 # **The idea of the proof.** Test tasks are rotated at random, so on average only the part of $W$ that
@@ -260,7 +261,8 @@ def four_terms(rank):
     # Two rows of U fix the two centres' lengths and angle. V then turns them at random.
     spectrum = torch.tensor(icl.spiked_spectrum(n_classes, rank, n_classes * signal))
     rows = haar_frames(n_pairs, n_classes, 2, generator) * spectrum[:, None]
-    centers = haar_frames(n_pairs, dim, 2, generator) @ torch.linalg.qr(rows, mode="r").R
+    in_plane = torch.linalg.qr(rows, mode="r").R
+    centers = haar_frames(n_pairs, dim, 2, generator) @ in_plane
     own, rival = centers.permute(2, 0, 1).numpy()
     z, z_query = chapter.random.normal(size=(2, n_pairs, dim))
     lefts = [(rival - own) @ W, np.sqrt(2 / count) * z @ W]
@@ -316,7 +318,9 @@ chapter.claim(
     check=agrees(from_terms - by_rank, 0, within=0.05) & at_most(by_rank, summed),
     evidence=f"Their sum is positive as often as `error_rate` errs, to within "
     f"{np.abs(from_terms.value - by_rank.value).max():.3f} at 7 stable ranks. At stable rank "
-    f"{n_classes} the four chances sum to {summed[-1]:.2f}, against an error of {by_rank[-1]:.4f}.",
+    f"{n_classes} the four chances sum to {summed[-1]:.2f}, against an error of {by_rank[-1]:.4f}. "
+    f"The sum is at least {summed.min():.2f} at every rank. Above 1 that half cannot fail, and only the "
+    "split into four terms is tested.",
 )
 
 # %% [markdown]

@@ -258,6 +258,7 @@ chapter.claim(
 # measure. There are two natural ones. The *retained share* is a pattern's accuracy over that of the
 # balanced pattern 1. The *gap* is their difference, and is bound to be small where there is little
 # accuracy to lose. So we judge the suggestion by the share, over the stable ranks that the paper tests.
+# For language models (Table 3) the paper uses the gap, so we show that too.
 
 # %%
 W_10 = train(icl.training_spectrum(10), dim=20)
@@ -349,7 +350,7 @@ chapter.claim(
 # Stable rank only shrinks the rival's chance overlap with the query's *centre*. Its overlap with the
 # query's *noise* stays, as does the overlap that an imperfect $W$ creates, and a sum over examples
 # multiplies both by $S_k$. A more direct cure is to average each class instead, which
-# [a later chapter](beyond_the_paper.ipynb) tries. [The next](error_exponents.ipynb) asks how much stable
+# [a later chapter](beyond_the_paper.ipynb) tries. [The chapter after this one](error_exponents.ipynb) asks how much stable
 # rank makes up for a given imbalance.
 #
 # ## The bound itself

@@ -472,7 +472,8 @@ claim(
     own,
     lambda: (
         rf"The slope of the gap against $\log(S_k/S_{{k^*}})$ is {spread(own.head_slope)}. The "
-        "formula, which ignores the noise, gives 1, and we allow 0.25 either way."
+        "formula, which ignores the noise, gives 1, and we allow 0.25 either way. Any softmax head, "
+        "even $W = 0$, has this slope; the lead of the right class is compared only in the figure."
     ),
     check=agrees(seed_mean(own, "head_slope"), 1, within=0.25),
     control=(r"$\sqrt{S_k}$ for $S_k$", agrees(seed_mean(own, "head_slope"), 0.5, within=0.25)),
@@ -614,7 +615,8 @@ claim(
 # The paper names no measure here, and there are two natural ones. The *gap* is the accuracy under the
 # first pattern minus that under the last. The *retained share* is the last over the first. A model
 # that is often wrong on balanced prompts has little to lose, which keeps its gap small without making
-# it robust. So we draw both, and judge by the retained share.
+# it robust. So we judge by the retained share, and also draw the gap, which the paper uses for
+# language models (Table 3).
 
 # %%
 grid = runs.table("grid")

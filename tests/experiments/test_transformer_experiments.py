@@ -52,7 +52,8 @@ def record_into(folder, name, **overrides):
     plan.store.prepare(name)
     for key, unit in plan.units.items():
         result = experiment.compute(unit, PlainContext(CPU))
-        provenance = {"device": "cpu", "precision": result.precision}
+        provenance = {"device": "cpu", "hardware": "x", "wall_seconds": 1.0}
+        provenance["precision"] = result.precision
         encoded = encoding.encode_record(plan.identities[key], result, provenance)
         plan.store.write_record(plan.record_path(key), *encoded)
     return plan.results()

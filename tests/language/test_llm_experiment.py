@@ -115,7 +115,8 @@ def test_run_prints_the_tables_and_stops_when_subsets_run_out(study):
 
 def test_run_ends_with_the_command_that_shows_that_run(study):
     results, printed = study
-    *command, folder, _, assignment = shlex.split(printed.splitlines()[-1])
+    *command, folder, _, assignment, option, out = shlex.split(printed.splitlines()[-1])
+    assert (option, out) == ("--out", "_build/mine")
     assert command == ["isotropy-icl", "build", "--only", "language_models", "--results"]
     settings = read_value("settings", parse_assignments([assignment])["settings"], dict)
     again = load_results("llm", "recorded", settings, results=folder)

@@ -168,7 +168,8 @@ def run(
     print(f"{experiment}: {done} are done, {n_computed} of them computed now.")
     if summary := found.summary():
         print(f"\n{summary}")
-    print(f"\nFor this run's chapter:\n{_build_command(plan, set(overrides), results)}")
+    if experiment in CHAPTERS:  # one that a reader has added may have none
+        print(f"\nFor this run's chapter:\n{_build_command(plan, set(overrides), results)}")
     if absent:
         raise IclError(f"Not run, for the reasons given above: {', '.join(absent)}.")
 

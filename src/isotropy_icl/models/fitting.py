@@ -57,6 +57,8 @@ def train(
     steps, batch_size = whole_number("steps", steps), whole_number("batch_size", batch_size)
     learning_rate = real_number("learning_rate", learning_rate, above=True)
     weight_decay = real_number("weight_decay", weight_decay)
+    if max(learning_rate, weight_decay) > 1e15:  # their product would overflow float32
+        raise InputError(f"{learning_rate=:g} and {weight_decay=:g} must each be at most 1e15.")
     random = np.random.default_rng(whole_number("seed", seed, 0))
     batches = _batches(tasks if callable(tasks) else as_tasks(tasks), batch_size, random)
     optimiser = torch.optim.AdamW(weights, learning_rate, weight_decay=weight_decay)

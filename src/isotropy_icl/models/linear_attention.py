@@ -49,7 +49,7 @@ def linear_attention(
     matrix = None
     if weight is not None:
         checked = torch.from_numpy(as_weight(weight, query.shape[1]))
-        matrix = (weight if isinstance(weight, torch.Tensor) else checked).to(query)
+        matrix = (weight.to_dense() if isinstance(weight, torch.Tensor) else checked).to(query)
         if checked.any() and matrix.abs().max() < torch.finfo(query.dtype).tiny:
             raise InputError(f"weight is too small for {query.dtype}. Scale it up.")
     if flag("literal", literal):
