@@ -21,7 +21,7 @@
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
 device: str = "auto"  # auto, cpu or cuda
-seed: int = 0  # of this page's tests and simulations; the study's own seed goes in settings
+seed: int = 0  # of this page's tests and simulations, and of a study of your own
 results: str = None  # a results folder to use alone
 settings: dict = None  # any settings of the experiment llm, by name
 model: str = None  # your own: a name on Hugging Face, or a folder
@@ -70,6 +70,10 @@ named |= {"chat_template": chat_template, "dtype": dtype}
 changed = (settings or {}) | {k: v for k, v in named.items() if v is not None}
 overrides = dict(PROFILES[profile]) | changed
 overrides |= {} if n_subsets is None else {"n_subsets": n_subsets}
+if seed and "seed" not in changed:  # it also picks a study that is yours, or was run
+    reseeded = overrides | {"seed": seed}
+    if changed or load_results("llm", "recorded", reseeded, device, results).records:
+        changed, overrides = changed | {"seed": seed}, reseeded
 # The recorded profile computes nothing, so a study of your own only borrows from it.
 source = "paper" if changed and profile == "recorded" else profile
 run = load_results("llm", source, overrides, device, results)
@@ -104,6 +108,7 @@ chapter.provenance(
     f"{'Recorded results' if source == 'recorded' else 'Results of the run for these settings'}, "
     f"in {listed(table['dtype'].unique())}, with the study's seed {design.seed}. Each pattern has "
     f"{each(size_of)}."
+    + (f" No study with seed {seed} was asked for or is on record." if seed != design.seed else "")
     + (f" **{listed(added)} ran in a reduced design**, to fit one CPU core." if added else "")
     + (f" **Not run:** {listed(absent)}." if absent else "")
     + (f" {len(run.missing):,} units are missing from the run." if run.missing else "")
@@ -257,9 +262,12 @@ def draw_trends(data, outcome, name, lead):
             fit, grid = slope(x, y), np.linspace(x.min(), x.max(), 20)
             reach = fit.stderr * np.sqrt(x.var(ddof=0) + (grid - x.mean()) ** 2)
             line = Estimate(y.mean() + fit.value * (grid - x.mean()), reach, fit.degrees_of_freedom)
-            plots.curve(panel, grid, line, label.replace("-", " − "), color=color, marker="")
+            ends = np.clip([line.value, *line.interval()], -1 if outcome == "gap" else 0, 1)
+            panel.plot(grid, ends[0], label=label.replace("-", " − "), color=color)
+            panel.fill_between(grid, *ends[1:], color=color, alpha=0.2, linewidth=0)
             at = {"model": own, "pattern": pattern, "stable_rank": grid}
-            lines.append(pd.DataFrame(at | line.columns(outcome)))
+            names = [outcome, f"{outcome}_low", f"{outcome}_high"]
+            lines.append(pd.DataFrame(at | dict(zip(names, ends, strict=True))))
         panel.set(xlabel="stable rank", ylabel=outcome, title=own)
     figure.axes[0].margins(y=0.14)
     figure.axes[0].legend(loc="upper center", ncols=3, columnspacing=0.8, handlelength=1.2)
@@ -760,7 +768,7 @@ chapter.claim(
     "labels-carry-meaning",
     "This book",
     "Part of the accuracy comes from what the labels mean: with letters in their place, it falls.",
-    check=every(at_most(change, 0) for *_, change in found.values()) if found else None,
+    check=every(at_most(change, -1e-9) for *_, change in found.values()) if found else None,
     evidence="Under pattern 1, accuracy goes "
     f"{each(lambda m: f'from {found[m][0]:.2f} to {found[m][1]:.2f}', found)}."
     if found

@@ -22,7 +22,7 @@
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
 device: str = "auto"  # auto, cpu or cuda
-seed: int = 0  # picks the context that is shown; the experiment's own seed goes in settings
+seed: int = 0  # picks the context that is shown, and is the seed of a study of your own
 results: str = None  # a results folder to use alone
 model: str = None  # your own: a name on Hugging Face, or a folder
 settings: dict = None  # any settings of the experiment planted, by name
@@ -39,9 +39,10 @@ import torch
 from isotropy_icl import InputError
 from isotropy_icl.chapter import Chapter, listed, literal, plots, plural
 from isotropy_icl.experiments import load_results
+from isotropy_icl.experiments.llm.tables import short_names
 from isotropy_icl.experiments.planted.episodes import draw_embedding, draw_episode
 from isotropy_icl.experiments.planted.settings import PROFILES
-from isotropy_icl.experiments.planted.tables import context_table, short_names
+from isotropy_icl.experiments.planted.tables import context_table
 from isotropy_icl.stats import Estimate, at_least, at_most, falls, rises
 
 chapter = Chapter(globals(), replay={"smoke": True, "recorded": False, "paper": False})
@@ -55,6 +56,11 @@ warnings.filterwarnings("ignore", "IProgress not found")  # transformers, in a k
 
 # %%
 changed = (settings or {}) | ({"models": [model]} if model else {})
+if seed and "seed" not in changed:  # it also picks a study that is yours, or was run
+    reseeded = dict(PROFILES[profile]) | {"seed": seed}
+    earlier = load_results("planted", "recorded", reseeded, device, results)
+    if changed or earlier.records:
+        changed["seed"] = seed
 # The recorded profile computes nothing, so a study of your own only borrows from it.
 source = "paper" if changed and profile == "recorded" else profile
 overrides = dict(PROFILES[profile]) | changed
@@ -221,13 +227,16 @@ at_top = gains[gains["stable_rank"] == ranks[-1]].set_index("classifier")
 at_top[["gain", "gain_low", "gain_high"]].round(2)
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
+# The claims need a balanced first pattern and, for imbalance, a last one that is not.
+even_first, even_last = (len(set(design.patterns[i])) == 1 for i in (0, -1))
+comparable = even_first and not even_last
 span = f"from stable rank {ranks[0]:g} to {ranks[-1]:g}"
 gained = Estimate.read(gains, "gain", "classifier", "stable_rank")[: len(models)]
 chapter.claim(
     "rank-causes-accuracy",
     "Theorem 5, as a cause in language models",
     "With all else fixed, raising the stable rank raises each model's accuracy on balanced prompts.",
-    check=rises(gained),
+    check=rises(gained) if even_first else None,
     evidence=f"The gain {span} is "
     + listed(f"{gained[i, -1]:.2f} for {literal(name)}" for i, name in enumerate(models))
     + ".",
@@ -312,7 +321,7 @@ chapter.claim(
     "Theorem 6, as a cause in language models",
     "With all else fixed, an imbalanced prompt lowers each model's accuracy on the small classes, "
     "even at the highest stable rank.",
-    check=at_least(top_gaps, 0),
+    check=at_least(top_gaps, 0) if comparable else None,
     evidence=f"At stable rank {ranks[-1]:g} the gap is {changes('gap')}.",
     control=("the rival claim that counts do no harm", at_most(top_gaps, 0)),
 )
@@ -323,7 +332,7 @@ chapter.claim(
     "rank-narrows-gap",
     "Theorem 6, the buffer as a gap",
     "Raising the stable rank narrows the models' mean gap between balanced and imbalanced prompts.",
-    check=falls(narrowing),
+    check=falls(narrowing) if comparable else None,
     evidence=f"The mean gap changes by {quoted(narrowing[-1])} {span}. The change is "
     f"{changes('gap_change')}.",
     control=("the rival claim that the gap widens", rises(narrowing)),
@@ -332,7 +341,7 @@ chapter.claim(
     "rank-raises-retained-share",
     "Theorem 6, the buffer as a share",
     "Raising the stable rank raises the share of their accuracy that the models keep under imbalance.",
-    check=rises(keeping),
+    check=rises(keeping) if comparable else None,
     evidence=f"The retained share changes by {quoted(keeping[-1])} {span}. The change is "
     f"{changes('retained_change')}.",
     control=("the rival claim that the share falls", falls(keeping)),
@@ -388,7 +397,7 @@ chapter.figure(
 check, evidence = None, "This run has no flat spectrum with the stable rank of a spiked one."
 if len(leads):
     ahead = Estimate.read(leads, "lead", "classifier", "stable_rank")[:, 0]
-    check = at_least(ahead, 0)
+    check = at_least(ahead, 1e-9)
     evidence = (
         f"At stable rank {shared_ranks[0]:g}, the spiked spectrum leads by "
         + listed(f"{ahead[i]:.2f} for {literal(name)}" for i, name in enumerate(with_flat))
@@ -460,7 +469,7 @@ chapter.claim(
     "gain-at-every-scale",
     "This book",
     f"The models' mean gain {span} is positive at every scale that was tried.",
-    check=at_least(mean_gain, 0) if len(ranks) > 1 else None,
+    check=at_least(mean_gain, 1e-9) if len(ranks) > 1 else None,
     evidence="It is "
     + listed(f"{mean_gain[i]:.2f} at scale {scale:g}" for i, scale in enumerate(scales))
     + ".",

@@ -196,7 +196,9 @@ def correlation(dataset, counts, by):
 
 extremes = list(dict.fromkeys([str(patterns[0]), str(patterns[-1])]))
 predictors = ["stable_rank", "predicted"]
-fits = chapter.sweep(correlation, dataset=datasets, counts=extremes, by=predictors)
+# With exactly K classes, every subset is the same one.
+varied = [name for name, (_, y) in datasets.items() if len(np.unique(y)) > K]
+fits = chapter.sweep(correlation, dataset=varied or datasets, counts=extremes, by=predictors)
 fits.round(2)
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}

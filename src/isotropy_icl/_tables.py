@@ -16,6 +16,7 @@ from isotropy_icl.errors import InputError
 # The names that a column may have. The first wins if a table has several of them.
 Headers = tuple[str, ...]
 TEXT_HEADERS = ("text", "word", "term", "sentence", "texts", "words", "terms", "sentences")
+_LAST_RESORTS = ("sentence", "sentences", "y")  # these often stand beside the wanted column
 LABEL_HEADERS = ("label", "class", "category", "labels", "classes", "categories")
 
 # With more code pages to choose from, small Western files are taken for Baltic or Vietnamese.
@@ -107,7 +108,7 @@ class Table:
     def _column(self, allowed: Headers) -> int:
         found = [name for name in self.names if name == allowed[0]]
         found = found or [name for name in self.names if name in allowed]
-        found = [name for name in found if not name.startswith("sentence")] or found
+        found = [name for name in found if name not in _LAST_RESORTS] or found
         if len(found) > 1:
             raise InputError(
                 f"{self.path} has {len(found)} columns that could hold the {allowed[0]}: "
@@ -153,7 +154,7 @@ class Table:
         """Whether a cell of several lines comes from two stray quotation marks, and is no prose."""
         rows = [line.rstrip(self._delimiter + "\n").split(self._delimiter) for line in source]
         rows = [row for row in rows if any(map(clean, row))]
-        fitting = [row for row in rows if max(self.columns) < len(row) <= self.width]
+        fitting = [row for row in rows if max(*self.columns, 1) < len(row) <= self.width]
         if len(fitting) < max(2, 0.75 * len(rows)):
             return False
         own = [clean(row[self.columns[-1]]).strip('"') for row in fitting]

@@ -102,3 +102,20 @@ def test_archives(tmp_path):
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(InputError, match=r"as an \.npz file"):
         read_embeddings(path)
+
+
+def test_an_index_that_pandas_saved_twice_is_no_dimension(read):
+    with pytest.warns(UserWarning, match="level_0"):
+        found = read("Unnamed: 0.1,level_0,label,a,b\n70,3,NA,0.5,-1\n12,9,007,1.25,2e-3\n")
+    assert found == EXPECTED
+
+
+def test_a_coordinate_called_y_is_not_the_label(read):
+    assert read("x,y,class\n0.5,-1,NA\n1.25,2e-3,007\n") == EXPECTED
+    with pytest.warns(UserWarning, match="column y .* is taken for the label"):
+        read("x,y,digit\n1,2,3\n4,5,6\n")
+
+
+def test_long_rows_of_zeros_as_pandas_wraps_them(read):
+    table = pd.DataFrame({"label": ["a", "b"], "embedding": list(np.zeros((2, 90)))})
+    assert read(table.to_csv(index=False)) == ([[0] * 90] * 2, ["a", "b"])

@@ -73,10 +73,14 @@ FROM_ONE = {"labels": ARRAYS["labels"] + 1, "query_label": ARRAYS["query_label"]
         ({"inputs": np.ones((5, 0, 4))}, "not empty"),
         ({"inputs": [[[1]], [[1, 2]]]}, "inputs must be an array"),
         ({"inputs": None}, "not None"),
-        ({"n_classes": 4, "centers": DRAWN.centers}, "n_classes is 4, but centers has 3"),
         ({"n_classes": "3"}, "n_classes must be a whole number"),
     ],
 )
 def test_bad_parts_are_named(change, message):
     with pytest.raises(icl.InputError, match=message):
         icl.Tasks(**{**ARRAYS, **change})
+
+
+def test_replacing_the_centres_may_change_the_number_of_classes():
+    two = {"labels": DRAWN.labels % 2, "query_label": DRAWN.query_label % 2}
+    assert dataclasses.replace(DRAWN, centers=DRAWN.centers[:, :2], **two).n_classes == 2

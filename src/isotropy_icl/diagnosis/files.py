@@ -20,7 +20,7 @@ MAX_BYTES = 2_000_000_000
 LABEL_NAMES = (*LABEL_HEADERS, "target", "y")
 
 _VECTOR_NAMES = ("x", "embeddings", "embedding", "vectors", "features", "data")
-_ROW_NAME = re.compile(r"(.*[ _.])?(id|idx|index)|row|#|unnamed: \d+")
+_ROW_NAME = re.compile(r"(.*[ _.])?(id|idx|index)|row|#|unnamed: [\d.]+|level_\d+")
 _SURELY_DECIMAL = re.compile(r"(?<![\d,])0,|\d{4},|,(?!\d{3}(?![\deE]))")
 
 
@@ -72,13 +72,17 @@ def _read_archive(path: Path, label: str | None) -> tuple[NDArray[Any], NDArray[
             raise InputError(f"Cannot tell which array of {path} is which: {shapes}. {remedy}")
         return arrays[found[0]]
 
-    return find(_VECTOR_NAMES, 2), arrays[label] if label else find(LABEL_NAMES, 1)
+    labels = arrays[label] if label else find(LABEL_NAMES, 1)
+    return find(_VECTOR_NAMES, 2), labels[:, 0] if labels.shape[1:] == (1,) else labels
 
 
 def _read_table(table: Table) -> tuple[NDArray[Any], NDArray[Any]]:
     rows = table.rows()
     head = list(itertools.islice(rows, 100))
     columns = _number_columns(table, [cells for _, cells in head])
+    if table.names[table.columns[0]] == "y" and "x" in table.names and len(columns) > 1:
+        message = f"The column y of {table.path} is taken for the label. Name another with --label."
+        warnings.warn(message, stacklevel=1)
     numbers, vectors, labels = _Numbers(table), [], []
     for line, cells in itertools.chain(head, rows):
         labels.append(table.text(line, cells, table.columns[0], "label"))

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from isotropy_icl._devices import Device, resolve_device
 from isotropy_icl._torch import torch_defaults
 from isotropy_icl.errors import InputError
+from isotropy_icl.language.folders import locate
 from isotropy_icl.language.pretrained import _loading, context_window, load_tokenizer
 
 _BATCH_TOKENS = 4096
@@ -36,7 +37,7 @@ _POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
 def embed(texts: list[str], name: str, device: Device = "auto") -> NDArray[np.float32]:
     """``[text, dim]``. A model that specifies no pooling gets the mean over its tokens."""
     target = resolve_device(device)
-    name = str(Path(name).expanduser()) if name.startswith("~/") else name
+    name = locate(name)
     model = _load(name).to(target)
     with _loading(name):
         poolings, normalise = _pooling(name)
@@ -94,6 +95,12 @@ def _pooling(name: str) -> tuple[list[Callable[[Tensor], Tensor]], bool]:
     if "Pooling" not in steps:
         return [_POOLINGS["mean"]], "Normalize" in steps
     config = _settings(name, f"{steps['Pooling']}/config.json")
+    prompted = _settings(name, "config_sentence_transformers.json").get("default_prompt_name")
+    if prompted and config.get("include_prompt") is False:
+        raise InputError(
+            f"The model {name!r} leaves its prompt out of the pooling, which is not supported. "
+            "Embed the text with sentence-transformers, and save the vectors in an .npz file."
+        )
     flags = [key.removeprefix("pooling_mode_") for key, value in config.items() if value is True]
     named = np.atleast_1d(config.get("pooling_mode") or []).tolist()
     modes = [mode.removesuffix("_tokens").removesuffix("_token") for mode in named or flags]

@@ -72,12 +72,15 @@ def train(
             generator.manual_seed(int(random.integers(2**32)))
         for step in range(1, steps + 1):
             history.append(_step(model, optimiser, suited_to(model, next(batches))))
-            if not math.isfinite(history[-1][0]):
+            # A step's loss comes before its update, so the last update needs a look of its own.
+            spoilt = step == steps and not all(weight.isfinite().all() for weight in weights)
+            if spoilt or not math.isfinite(history[-1][0]):
                 model.load_state_dict(start)
                 raise InputError(
-                    f"The loss is {history[-1][0]} at step {step}, so the model is left as it was. "
+                    f"The {'update is not finite' if spoilt else f'loss is {history[-1][0]}'} at "
+                    f"step {step}, so the model is left as it was. "
                     f"Lower learning_rate, which is {learning_rate:g}, or see that the model gives "
-                    "each query's class a finite logit."
+                    "every class a finite logit."
                 )
             loss, accuracy = np.mean(history[-50:], axis=0)
             bar.set_postfix(loss=f"{loss:.3f}", accuracy=f"{accuracy:.3f}", refresh=False)

@@ -194,9 +194,8 @@ def _class_indices(name: str, part: Tensor) -> Tensor:
 
 def _class_count(parts: dict[str, Tensor], of_centers: int | None, given: int | None) -> int:
     labels = {name: parts[name] for name in ("labels", "query_label")}
-    count = of_centers if given is None else whole_number("n_classes", given, 2)
-    if of_centers not in (None, count):
-        raise InputError(f"n_classes is {count}, but centers has {of_centers} classes.")
+    # The centres win, since `dataclasses.replace` passes the old number along with new centres.
+    count = of_centers or (None if given is None else whole_number("n_classes", given, 2))
     if count is None:
         if all(part.all() for part in labels.values()):
             raise InputError(

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from isotropy_icl.experiments.llm.tables import short_name
 from isotropy_icl.experiments.planted.settings import PlantedUnit
 from isotropy_icl.runs.experiment import Record
 from isotropy_icl.stats.estimates import Estimate
@@ -24,12 +23,6 @@ _CELL_COLUMNS = [
     *("linear_attention_accuracy", "nearest_mean_accuracy", "n_wrong", "n_wrong_to_majority"),
     *("n_contexts", "counts", "precision"),
 ]
-
-
-def short_names(models: Sequence[str]) -> dict[str, str]:
-    """The last part of each model's name, unless that would confuse two of them."""
-    names = {model: short_name(model) for model in models}
-    return names if len(set(names.values())) == len(names) else {model: model for model in models}
 
 
 def cell_table(records: Records) -> pd.DataFrame:
