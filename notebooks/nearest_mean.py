@@ -25,6 +25,8 @@ stable_rank: float = 3.0  # of their test tasks, from 1 to 5
 n_tasks: int = None  # behind each checkpoint's numbers; by default set by the profile
 
 # %%
+import shlex
+
 import numpy as np
 import pandas as pd
 import torch
@@ -302,11 +304,14 @@ for source, study in studies.items():
         "a class on average."
     )
 if "yours" in studies and studies["yours"].missing:
-    options = [f"--set '{name}={value}'" for name, value in (settings or {}).items()]
-    options += [f"--results '{results}'"] if results else []
-    notes.append(
-        f"Train the rest with {literal(' '.join(['isotropy-icl run training_mix', *options]))}."
-    )
+    command = [
+        "isotropy-icl",
+        "run",
+        "training_mix",
+        *([f"--results={results}"] if results else []),
+    ]
+    command += [f"--set={name}={value}" for name, value in (settings or {}).items()]
+    notes.append(f"Train the rest with {literal(shlex.join(command))}.")
 notes.append("The runs of appendix J.1 take 10,000 steps at 0.0001, with 10 examples a class.")
 chapter.provenance(" ".join(notes))
 
