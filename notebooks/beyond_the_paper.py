@@ -345,7 +345,8 @@ def accuracy(model, answers, pattern):
     return Estimate.share(*correct(model, answers, pattern))
 
 
-models, patterns = run.table.model.unique(), sorted(run.table.pattern.unique())
+models = [name for name in run.settings.models if name in set(run.table.model)]
+patterns = sorted(run.table.pattern.unique())
 by_model = chapter.sweep(accuracy, model=models, answers=columns, pattern=patterns)
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}

@@ -1,5 +1,6 @@
 """The examples in the README and the manual."""
 
+import json
 import os
 import re
 import shlex
@@ -138,7 +139,8 @@ def test_the_manual_of_ones_own_model_and_words(follow):
     assert "SmolLM2" in follow("own-model-and-words.md")
     page = Path("_build/mine/html/notebooks/language_models.html").read_text()
     assert "Send each ticket to one of these teams" in page
-    assert len(list(Path("isotropy-results/llm").glob("*.json"))) == 9  # the build added none
+    records = [json.loads(path.read_text()) for path in Path("isotropy-results/llm").glob("*.json")]
+    assert {record["provenance"]["profile"] for record in records} == {"recorded"}  # all by `run`
     names = run_python("own-model-and-words.md", 0)
     assert names["scorer"].score(names["context"], ["hen ->"], names["labels"]).shape == (1, 2)
 

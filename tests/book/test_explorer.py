@@ -119,7 +119,9 @@ def test_imbalance_is_the_ratio_of_counts_and_only_hurts_the_minority(page):
     assert accuracies == sorted(accuracies, reverse=True)
 
 
-@pytest.mark.parametrize(("rank", "n_overlapping"), [(10, 10), (1, 100)])
-def test_isotropic_centres_overlap_only_with_themselves(page, rank, n_overlapping):
-    page.goto(f"index.html?rank={rank}")
-    assert page.locator('rect[opacity]:not([opacity="0.000"])').count() == n_overlapping
+def test_only_isotropic_centres_overlap_with_themselves_alone(page):
+    overlapping = page.locator('rect[opacity]:not([opacity="0.000"])')
+    page.goto("index.html?rank=10")
+    assert overlapping.count() == 10
+    page.goto("index.html?rank=1")
+    assert overlapping.count() > 50

@@ -126,11 +126,11 @@ def test_the_recorded_profile_computes_nothing_and_tells_what_is_missing(plan):
     assert list(load_results("toy", results="empty").table.columns) == list(found.table.columns)
 
 
-def test_other_profiles_compute_and_keep_the_page_clean(toy, capsys):
+def test_other_profiles_compute_and_say_so_off_the_page(toy, capsys):
     found = load_results("toy", "smoke", {"seeds": "[4, 5]"}, results="out")
     assert list(found.table["seed"]) == [4, 5]
     assert found.missing == []
-    assert capsys.readouterr().err == ""
+    assert "toy: computing 2 of 2 units" in capsys.readouterr().err  # which pages leave out
 
 
 def test_unknown_names_get_a_hint(toy):
