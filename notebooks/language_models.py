@@ -288,7 +288,7 @@ if len(gaps):
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 def with_p(value, p):
-    return f"{value:+.2f} ({p:.2g})" if np.isfinite(value) else None
+    return f"{value:+z.2f} ({p:.2g})" if np.isfinite(value) else None
 
 
 for number, ours in fits.items():

@@ -40,7 +40,7 @@ def test_page_renders_on_a_phone_and_fits_its_formulas_at_any_width(page, name):
     assert page.eval_on_selector_all("article img", broken) == []
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
     spilling = """boxes => boxes.filter(box => box.getBoundingClientRect().right > 376
-        && !box.parentElement.closest('.scrolls, .output, .pst-scrollable-table-container, .math, pre')
+        && !box.parentElement.closest('.scrolls, .output, [class*=scrollable], .math, pre')
     ).map(box => box.outerHTML.slice(0, 200))"""
     assert page.eval_on_selector_all("article :is(p, img, table, code, .math)", spilling) == []
     page.evaluate(
