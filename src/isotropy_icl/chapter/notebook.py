@@ -163,7 +163,7 @@ class Chapter:
         :param slip: it is about a slip of the pen, which is listed apart from the paper's results.
         """
         mended, mended_check = correction or (None, None)
-        wrong, control_check = control or (None, None)
+        wrong, control_check = control if control and check is not None else (None, None)
         verdict = judge(check, mended_check, control_check)
         reasons = check.why if check is not None else ""
         if check is not None and check.passed is False and mended_check is not None:

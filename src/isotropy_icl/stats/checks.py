@@ -79,7 +79,10 @@ def _one_sided(measured: Any, limit: ArrayLike, sign: int, side: str) -> Check:
     if not value.size:
         return Check(None, _NOTHING)
     passed = False if np.any(low > ceiling) else True if np.all(high <= ceiling) else None
-    worst, room = _tightest(ceiling, low if passed is False else high, high - low)
+    end = low if passed is False else high
+    worst, room = _tightest(ceiling, end, high - low)
+    if np.all(ceiling == ceiling[0]):  # then all are on one scale, and the largest is the worst
+        worst = int(end.argmax())
     digits = _digits(ceiling[worst], low[worst], high[worst])
     shown = _shown(value[worst], low[worst], high[worst], sign, digits)
     case = "The value" if value.size == 1 else f"The worst of {value.size:,} values"
