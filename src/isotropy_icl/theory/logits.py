@@ -50,7 +50,8 @@ class LogitSampler:
         y = torch.addcmul(rest, self.spectrum, u)
         tail_squared = self._chi_squared(self.dim - self.n_classes, n) * self.noise**2
         length = (_dot(y, y) + tail_squared).sqrt()
-        p, shared = rest.mul_(self.spectrum).addcmul_(self.excess, u), self.floor
+        p = rest.mul_(self.spectrum).addcmul_(self.excess, u)
+        shared: torch.Tensor | float = self.floor
         if self.traceless is not None:
             along, sideways, length = self._apply_weight(self.traceless, y, tail_squared, length)
             p, shared = p.mul_(along).addcmul_(self.spectrum, sideways), along * shared
