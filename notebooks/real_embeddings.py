@@ -198,7 +198,8 @@ extremes = list(dict.fromkeys([str(patterns[0]), str(patterns[-1])]))
 predictors = ["stable_rank", "predicted"]
 # With exactly K classes, every subset is the same one.
 varied = [name for name, (_, y) in datasets.items() if len(np.unique(y)) > K]
-fits = chapter.sweep(correlation, dataset=varied or datasets, counts=extremes, by=predictors)
+names = varied or datasets
+fits = chapter.sweep(correlation, dataset=names, counts=extremes, by=predictors)
 fits.round(2)
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
