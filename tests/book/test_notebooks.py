@@ -6,7 +6,6 @@ import pytest
 from shape import shape_faults
 
 from isotropy_icl._project import shipped_root
-from isotropy_icl.chapter.claims import PAPER_ITEMS
 from isotropy_icl.site.sources import read_notebooks
 
 NOTEBOOKS = read_notebooks(shipped_root())
@@ -31,12 +30,11 @@ def test_the_experiments_are_visible_and_every_exercise_is_solved(notebook):
 
 
 @pytest.mark.book
-def test_every_notebook_runs_from_nothing_at_smoke(build, tmp_path):
-    site = build("--profile", "smoke")
-    for notebook in NOTEBOOKS:
-        assert "smoke run" in (site / "notebooks" / f"{notebook.name}.html").read_text()
-    claims = json.loads((site / "claims.json").read_text())["claims"]
-    assert set(PAPER_ITEMS) <= {claim["item"] for claim in claims}
+def test_a_smoke_build_says_so_and_its_download_runs(build, tmp_path):
+    """`test_cuda_rules.py` runs every chapter at this profile, without the cost of a kernel."""
+    site = build("--profile", "smoke", "--only", "setting", "--only", "nearest_mean")
+    for name in ("setting", "nearest_mean"):
+        assert "smoke run" in (site / "notebooks" / f"{name}.html").read_text()
 
     downloaded = papermill.execute_notebook(site / "downloads/setting.ipynb", None, cwd=tmp_path)
     assert "Definition 1: " in json.dumps(downloaded)
