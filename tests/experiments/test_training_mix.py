@@ -75,7 +75,7 @@ def test_a_run_tests_the_model_and_the_nearest_mean_at_every_point():
 def test_todays_code_replays_a_shipped_run_of_each_mix():
     plan = Plan.of(EXPERIMENT, "recorded", {}, Store.at(shipped_root() / "results"))
     records = plan.results().records
-    assert records and not plan.other_records()
+    assert records and not plan.missing() and not plan.other_records()
     for record in records[:4]:
         (losses,) = EXPERIMENT.verify(record, PlainContext(torch.device("cpu")))
         np.testing.assert_allclose(losses.recomputed, losses.recorded, atol=losses.tolerance)
