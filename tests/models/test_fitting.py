@@ -61,7 +61,7 @@ def test_the_seed_alone_decides_the_run(tasks):
 def test_a_diverged_model_gets_its_weights_back():
     model = Attention()
     with pytest.raises(icl.InputError, match=r"left as it was.*learning_rate"):
-        icl.train(model, draw, 20, learning_rate=1e30, progress=False)
+        icl.train(model, draw, 20, learning_rate=1e15, progress=False)
     assert not model.weight.any()
 
 
