@@ -126,15 +126,16 @@ def _chosen_records(
 
 def _build_command(plan: "Plan[Any, Any]", changed: set[str], results: Path | None) -> str:
     """The command whose chapter shows exactly this plan."""
-    command = ["isotropy-icl", "build", "--only", CHAPTERS[plan.experiment.name]]
+    own = []
     if plan.profile != "recorded":
-        command += ["--profile", plan.profile]
+        own += ["--profile", plan.profile]
     if results:
-        command += ["--results", str(results)]
+        own += ["--results", str(results)]
     if settings := plan.settings.model_dump(mode="json", include=changed):
-        command += ["--set", f"settings={json.dumps(settings, ensure_ascii=False)}"]
-    own = len(command) > 4  # then it must not replace the chapter of a finished book
-    return shlex.join([*command, "--out", "_build/mine"] if own else command)
+        own += ["--set", f"settings={json.dumps(settings, ensure_ascii=False)}"]
+    if own:  # then it must not replace the chapter of a finished book
+        own += ["--out", "_build/mine"]
+    return shlex.join(["isotropy-icl", "build", "--only", CHAPTERS[plan.experiment.name], *own])
 
 
 @app.command()
