@@ -242,7 +242,7 @@ def test_the_stock_kernels_that_a_gpu_uses_agree_too(tiny, monkeypatch):
 
 
 def test_bfloat16_on_a_cpu_that_lacks_it_is_widened(tiny, monkeypatch):
-    monkeypatch.setattr(kernels, "_product_dtype", lambda dtype: torch.float32)
+    monkeypatch.setattr(kernels, "product_dtype", lambda dtype: torch.float32)
     scores = icl.LabelScorer(tiny("qwen2"), "bfloat16").score(CONTEXT, QUERIES, LABELS)
     np.testing.assert_allclose(
         scores, Plain(tiny("qwen2")).score(CONTEXT, QUERIES, LABELS), rtol=0.05

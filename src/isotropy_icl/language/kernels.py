@@ -27,7 +27,7 @@ def speed_up(model: Any) -> "LastFeedForward":
     """Swap modules in place. The embeddings and the read-out stay as they are."""
     body = model.base_model
     if model.device.type == "cpu" and available():
-        dtype = _product_dtype(model.dtype)
+        dtype = product_dtype(model.dtype)
         for parent in list(body.modules()):
             for name, child in parent.named_children():
                 if type(child) in (nn.Linear, Conv1D):
@@ -103,7 +103,7 @@ def _blocked_attention(
         return sdpa_attention_forward(module, query, key, value, mask, **options)
     batch, heads, length, width = query.shape
     groups = key.shape[1]  # heads that share their keys are stacked as more rows
-    query, key, value = (part.to(_product_dtype(mask.dtype)) for part in (query, key, value))
+    query, key, value = (part.to(product_dtype(mask.dtype)) for part in (query, key, value))
     query = query * (options.get("scaling") or width**-0.5)
     key, value = key.contiguous(), value.contiguous()
     blocks = []
@@ -116,7 +116,7 @@ def _blocked_attention(
     return torch.cat(blocks, dim=1).to(mask.dtype), None
 
 
-def _product_dtype(dtype: torch.dtype) -> torch.dtype:
+def product_dtype(dtype: torch.dtype) -> torch.dtype:
     """Without instructions for a short type, it is far faster to widen, multiply and round."""
     return dtype if _one_dnn_has(dtype) else torch.float32
 

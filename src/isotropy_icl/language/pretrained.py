@@ -104,13 +104,19 @@ def revision(name: str) -> str | None:
     return Path(config).parent.name if config else None
 
 
+def peak_bytes(name: str, dtype: str) -> float:
+    """Roughly what a worker needs: the weights as loaded, and as packed for this CPU's products."""
+    loaded = DTYPES[fast_dtype(dtype, "cpu")]
+    return 1e9 + _rough_weights(name) * (loaded.itemsize + kernels.product_dtype(loaded).itemsize)
+
+
 @cache
-def rough_bytes(name: str, dtype: str) -> float:
-    """The size of a dense transformer of the model's width and depth."""
+def _rough_weights(name: str) -> int:
+    """Of a dense transformer of the model's width and depth."""
     text = load_config(name).get_text_config()
     sizes = ("hidden_size", "num_hidden_layers", "vocab_size")
     width, depth, vocabulary = (getattr(text, size, 0) for size in sizes)
-    return (13 * depth * width + vocabulary) * width * DTYPES[dtype].itemsize
+    return (13 * depth * width + vocabulary) * width
 
 
 def _check_folder(name: str) -> None:

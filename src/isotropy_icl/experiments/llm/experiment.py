@@ -144,10 +144,7 @@ class Llm(Experiment[LlmSettings, LlmUnit]):
     def memory(self, unit: LlmUnit) -> float:
         from isotropy_icl.language import pretrained
 
-        # Loading holds the file and the packed weights at once.
-        return 1e9 + 2 * pretrained.rough_bytes(
-            unit.model, pretrained.fast_dtype(unit.dtype, "cpu")
-        )
+        return pretrained.peak_bytes(unit.model, unit.dtype)
 
 
 EXPERIMENT = Llm()

@@ -102,9 +102,7 @@ class Planted(Experiment[PlantedSettings, PlantedUnit]):
     def memory(self, unit: PlantedUnit) -> float:
         from isotropy_icl.language import pretrained
 
-        dtype = pretrained.fast_dtype(unit.dtype, "cpu")
-        # Loading holds the file and the packed weights at once.
-        return 1e9 + 2 * pretrained.rough_bytes(unit.model, dtype)
+        return pretrained.peak_bytes(unit.model, unit.dtype)
 
 
 EXPERIMENT = Planted()
