@@ -25,6 +25,7 @@ from isotropy_icl.experiments.llm import tables as llm_tables
 from isotropy_icl.experiments.llm.experiment import EXPERIMENT
 from isotropy_icl.language import geometry, pretrained, wordnet
 from isotropy_icl.language.words import read_words
+from isotropy_icl.runs.experiment import Record
 from isotropy_icl.runs.plan import Plan
 from isotropy_icl.runs.store import Store
 from isotropy_icl.runs.verify import PlainContext
@@ -265,6 +266,14 @@ def agrees(record):
         np.abs(np.subtract(each.recorded, each.recomputed, dtype=float)).max() <= each.tolerance
         for each in EXPERIMENT.verify(record, PlainContext(CONTEXT.device, record.inputs))
     )
+
+
+@pytest.mark.cuda
+def test_what_a_gpu_records_verifies_on_the_cpu(tiny, word_file):
+    units = plan(models=tiny(), checked_models=tiny(), words=word_file, **SMALL).units.values()
+    gpu = PlainContext(torch.device("cuda"), WORDS)
+    for unit in units:
+        assert agrees(Record(unit, EXPERIMENT.compute(unit, gpu).data, {}, None, None, WORDS))
 
 
 @pytest.mark.parametrize("name", ["answer", "predicted", "corrected"])
