@@ -86,6 +86,12 @@ def test_a_study_of_ones_own_leaves_the_larger_models_out(change):
     assert not {unit.model for unit in plan(**change).units.values()} & {*llm_design.REDUCED.models}
 
 
+def test_the_time_left_allows_for_the_size_of_a_shipped_model():
+    units = {unit.model: unit for unit in plan().units.values() if unit.subset == 1}
+    medium, large = (EXPERIMENT.cost(units[model]) for model in llm_design.REDUCED.models)
+    assert large / medium == pytest.approx(1.7e9 / 360e6, rel=0.2)
+
+
 def test_the_shipped_records_are_units_of_the_recorded_design():
     """A change to the word table, the settings or the sampling would orphan hours of runs."""
     recorded = Plan.of(EXPERIMENT, "recorded", {}, Store.at(shipped_root() / "results"))

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import isotropy_icl as icl
-from isotropy_icl.experiments.planted import experiment, settings, tables
+from isotropy_icl.experiments.planted import settings, tables
 from isotropy_icl.experiments.planted.episodes import baselines, draw_embedding, draw_episode
 from isotropy_icl.experiments.planted.experiment import EXPERIMENT, class_logits
 from isotropy_icl.language import pretrained
@@ -26,7 +26,7 @@ CPU = PlainContext(torch.device("cpu"))
 def cell(model="none", **changes):
     sizes = {"stable_rank": 2.0, "pattern": 1, "counts": (4, 2, 1, 1), "dim": 6, "n_contexts": 3}
     sizes |= {"queries_per_context": 4, "dtype": "float32"}
-    fingerprint = experiment.fingerprint(model)
+    fingerprint = settings.fingerprint(model)
     return settings.PlantedUnit(model=model, fingerprint=fingerprint, **sizes | changes)
 
 

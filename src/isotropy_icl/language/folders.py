@@ -36,3 +36,8 @@ def fingerprint(name: str) -> str | None:
     except OSError as error:
         raise InputError(f"Cannot read the model folder {name!r}: {error}.") from None
     return digest.hexdigest()[:16]
+
+
+def require_unchanged(name: str, planned: str | None) -> None:
+    if fingerprint(name) != planned:
+        raise InputError(f"The model folder {name!r} is missing here, or has changed.")

@@ -14,13 +14,14 @@ from isotropy_icl.experiments.llm.inputs import study_words
 from isotropy_icl.experiments.llm.settings import (
     PROFILES,
     REDUCED,
+    SLOWER,
     LlmSettings,
     LlmUnit,
     plan_units,
     studies,
 )
 from isotropy_icl.language import geometry, prompts
-from isotropy_icl.language.folders import fingerprint
+from isotropy_icl.language.folders import fingerprint, require_unchanged
 from isotropy_icl.language.words import Words
 from isotropy_icl.runs.experiment import Comparison, Context, Experiment, Record, Result, State
 
@@ -139,7 +140,8 @@ class Llm(Experiment[LlmSettings, LlmUnit]):
             return 2.0
         n_lines = sum(map(sum, unit.patterns)) * unit.n_contexts
         n_tokens = 5.4 * n_lines + 3.4 * unit.n_prompts * len(unit.patterns)
-        return n_tokens * (1.2e-3 if unit.dtype == "bfloat16" else 2.5e-3)
+        a_token = 1.2e-3 if unit.dtype == "bfloat16" else 2.5e-3
+        return n_tokens * a_token * SLOWER.get(unit.model, 1)
 
     def memory(self, unit: LlmUnit) -> float:
         from isotropy_icl.language import pretrained
@@ -181,8 +183,7 @@ def _load(unit: LlmUnit, context: Context) -> tuple["LanguageModel", Array]:
     key = (unit.model, unit.fingerprint, unit.dtype, unit.chat_template, context.device)
     if key not in _loaded or _loaded[key][1] != context.inputs:
         _loaded.clear()
-        if fingerprint(unit.model) != unit.fingerprint:
-            raise InputError(f"The model folder {unit.model!r} is missing here, or has changed.")
+        require_unchanged(unit.model, unit.fingerprint)
         dtype = fast_dtype(unit.dtype, context.device)
         # Passing through float16 would move the centres, and with them the choice of subsets.
         exact = unit.dtype if dtype == "float16" else dtype

@@ -17,6 +17,9 @@ PAPER_MODELS = (
     "microsoft/Phi-3-mini-4k-instruct",
 )
 RECORDED_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
+LARGE_MODELS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+# Against a model of 135 million weights, for estimates of the time left.
+SLOWER = dict(zip(LARGE_MODELS, (2.5, 12), strict=True))
 PAPER_PATTERNS = ((5, 5, 5, 5, 5, 5, 5), (9, 8, 6, 5, 4, 2, 1), (12, 9, 6, 4, 2, 1, 1))
 
 # The checks take every fifth subset, and a tenth as many prompts.
@@ -44,12 +47,6 @@ class Design(Settings):
     chat_template: bool = False
     dtype: Literal["float32", "bfloat16"] = "bfloat16"
     seed: Annotated[int, Field(ge=0)] = 0
-
-    @field_validator("patterns", mode="before")
-    @classmethod
-    def _one_pattern(cls, patterns: object) -> object:
-        flat = isinstance(patterns, list | tuple) and patterns and isinstance(patterns[0], int)
-        return [patterns] if flat else patterns
 
     @field_validator("patterns")
     @classmethod
@@ -137,12 +134,7 @@ PROFILES = {
 }
 
 # The recorded profile adds two larger models, in a design that one CPU core can afford.
-REDUCED = LlmSettings(
-    models=("HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"),
-    n_subsets=100,
-    n_prompts=100,
-    queries_per_context=25,
-)
+REDUCED = LlmSettings(models=LARGE_MODELS, n_subsets=100, n_prompts=100, queries_per_context=25)
 
 
 def studies(settings: LlmSettings) -> list[LlmSettings]:

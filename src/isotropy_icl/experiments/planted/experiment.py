@@ -8,17 +8,17 @@ import pandas as pd
 
 from isotropy_icl._checks import Array
 from isotropy_icl.errors import InputError
+from isotropy_icl.experiments.llm.settings import LARGE_MODELS, SLOWER
 from isotropy_icl.experiments.llm.tables import short_name
 from isotropy_icl.experiments.planted import tables
 from isotropy_icl.experiments.planted.episodes import baselines, draw_embedding, draw_episode
 from isotropy_icl.experiments.planted.settings import (
-    LARGE_MODELS,
     PROFILES,
     PlantedSettings,
     PlantedUnit,
     plan_units,
 )
-from isotropy_icl.language.folders import fingerprint
+from isotropy_icl.language.folders import require_unchanged
 from isotropy_icl.runs.experiment import Comparison, Context, Experiment, Record, Result, State
 
 if TYPE_CHECKING:
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 _VERIFIED_CONTEXTS = 2
 # How far rounding on other hardware may move one label's logit against another's.
 _ROUNDING = {"float32": 0.01, "bfloat16": 0.75}
-# Against a model of 135 million weights, for estimates of the time left.
-_SLOWER = dict(zip(LARGE_MODELS, (2.5, 12), strict=True))
 
 
 class Planted(Experiment[PlantedSettings, PlantedUnit]):
@@ -96,7 +94,7 @@ class Planted(Experiment[PlantedSettings, PlantedUnit]):
         return tables.summary(records)
 
     def cost(self, unit: PlantedUnit) -> float:
-        a_token = (1e-3 if unit.dtype == "bfloat16" else 2e-3) * _SLOWER.get(unit.model, 1)
+        a_token = (1e-3 if unit.dtype == "bfloat16" else 2e-3) * SLOWER.get(unit.model, 1)
         return unit.n_contexts * _rough_tokens(unit) * a_token
 
     def memory(self, unit: PlantedUnit) -> float:
@@ -147,8 +145,7 @@ def _load(unit: PlantedUnit, context: Context) -> tuple["LanguageModel", Array, 
     key = (unit.model, unit.fingerprint, unit.dtype, context.device)
     if key not in _loaded:
         _loaded.clear()
-        if fingerprint(unit.model) != unit.fingerprint:
-            raise InputError(f"The model folder {unit.model!r} is missing here, or has changed.")
+        require_unchanged(unit.model, unit.fingerprint)
         dtype = pretrained.fast_dtype(unit.dtype, context.device)
         loaded = model.LanguageModel(unit.model, dtype, context.device, chat_template=False)
         _loaded[key] = loaded, *planting.embedding_moments(loaded)

@@ -6,13 +6,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from isotropy_icl.experiments.llm.settings import PAPER_MODELS, PAPER_PATTERNS, Count, Name
+from isotropy_icl.experiments.llm.settings import (
+    LARGE_MODELS,
+    PAPER_MODELS,
+    PAPER_PATTERNS,
+    Count,
+    Name,
+)
 from isotropy_icl.language.folders import fingerprint
 from isotropy_icl.runs.experiment import Settings
 
 GPT2 = "openai-community/gpt2"
 SMALL_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", GPT2)
-LARGE_MODELS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
 
 Positive = Annotated[float, Field(gt=0, le=1e6)]
 Counts = Annotated[tuple[Count, ...], Field(min_length=2, max_length=26)]  # a letter a class
@@ -41,12 +46,6 @@ class PlantedSettings(Design):
     # The side study: the first pattern at the lowest and highest stable rank, on fewer contexts.
     other_scales: tuple[Positive, ...] = (0.25, 0.5, 2.0, 4.0)
     n_scale_contexts: Count = 10
-
-    @field_validator("patterns", mode="before")
-    @classmethod
-    def _one_pattern(cls, patterns: object) -> object:
-        flat = isinstance(patterns, list | tuple) and patterns and isinstance(patterns[0], int)
-        return [patterns] if flat else patterns
 
     @field_validator("stable_ranks", "flat_ranks", "other_scales")
     @classmethod
