@@ -96,6 +96,7 @@ def test_the_shipped_records_are_units_of_the_recorded_design():
     """A change to the word table, the settings or the sampling would orphan hours of runs."""
     recorded = Plan.of(EXPERIMENT, "recorded", {}, Store.at(shipped_root() / "results"))
     assert not recorded.other_records()
+    assert not recorded.missing()
     records = recorded.results().records
     sample = [record.unit.model for record in EXPERIMENT.verify_sample(records)]
     assert Counter(sample) == dict.fromkeys(llm_design.RECORDED_MODELS, 2)

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import isotropy_icl as icl
+from isotropy_icl._project import shipped_root
 from isotropy_icl.experiments.planted import settings, tables
 from isotropy_icl.experiments.planted.episodes import baselines, draw_embedding, draw_episode
 from isotropy_icl.experiments.planted.experiment import EXPERIMENT, class_logits
@@ -186,6 +187,12 @@ def test_a_unit_resumes_and_records_the_precision_that_it_used(tiny, monkeypatch
 def test_bad_settings_are_refused(tiny, tmp_path, overrides, message):
     with pytest.raises(icl.InputError, match=message):
         run_here(tmp_path, models=[tiny()], **overrides)
+
+
+def test_the_shipped_records_are_the_whole_recorded_design():
+    recorded = Plan.of(EXPERIMENT, "recorded", {}, Store.at(shipped_root() / "results"))
+    assert not recorded.other_records()
+    assert not recorded.missing()
 
 
 def test_the_shipped_design_and_what_verify_takes_from_it():
