@@ -506,7 +506,9 @@ chapter.table(
 #
 # One number is free, the noise. Set it so that balanced accuracy matches the model's own, and then
 # some other levels. Sampling the control as sparsely as the model was sampled gives each test's
-# **power**: how often it finds a trend that is really there.
+# **power**: how often it finds a trend that is really there. Read it with the dashed lines below.
+# Where a line lies near zero, geometry alone gives no trend on that model's subsets, so a flat
+# result in the model itself is what the theory's classifier would show too.
 
 # %%
 n_draws, n_studies = chapter.size(smoke=500, recorded=3000, paper=20_000), 400
@@ -588,6 +590,16 @@ chapter.table(
 strong = {outcome: controls[high & (controls["outcome"] == outcome)] for outcome in PREDICTED}
 rise, fall = (Estimate.read(strong[outcome], "slope")[0] for outcome in PREDICTED)
 matched = Estimate.read(controls, "slope", model=models[0], outcome="gap", level="own")
+
+
+def strong_gap(model):
+    return told(Estimate.read(controls, "slope", model=model, outcome="gap", level=0.75))
+
+
+others = ""
+if len(models) > 1:
+    others = " Other centres need not do the same. With the noise set for 0.75, the gap's slope is "
+    others += f"{each(strong_gap, models[1:])}."
 chapter.claim(
     "control-shows-trends",
     "This book",
@@ -597,9 +609,10 @@ chapter.claim(
     evidence=f"At a balanced accuracy of {strong['gap']['balanced'].iloc[0]:.2f}, linear attention's "
     f"slopes are {told(rise)} for accuracy and {told(fall)} for the gap. At the model's own "
     f"{scores[models[0]][:, 0].mean():.2f}, the gap's is {told(matched)}, and the model's is "
-    f"{told(Estimate.read(tests, 'slope', model=models[0], outcome='gap'))}.",
+    f"{told(Estimate.read(tests, 'slope', model=models[0], outcome='gap'))}.{others}",
 )
 
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 strict = tests[["dealt", "by_class"]]
 agreeing = np.copysign(1, strict).mul(tests["outcome"].map(PREDICTED), axis=0) > 0
 passes = agreeing & (strict.abs() <= 0.05)
