@@ -25,12 +25,16 @@ _SURELY_DECIMAL = re.compile(r"(?<![\d,])0,|\d{4},|,(?!\d{3}(?![\deE]))")
 
 
 def read_embeddings(
-    path: str | Path, label: str | None = None, encoding: str | None = None
+    path: str | Path,
+    label: str | None = None,
+    encoding: str | None = None,
+    columns: list[str] | None = None,
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """The embeddings and the labels in an ``.npz`` file, or in a table with a label column.
 
     :param label: the name of the column or array of labels, if it is not a usual one.
     :param encoding: a table's encoding, if it is not Unicode.
+    :param columns: the names of a table's columns that make the vector.
 
     >>> x, y = read_embeddings(WORD_VECTORS)
     >>> x.shape[1], len(set(y))
@@ -40,7 +44,7 @@ def read_embeddings(
     if path.suffix.lower() in (".npz", ".npy"):
         return _read_archive(path, label)
     headers = (column_name(label),) if label else LABEL_NAMES
-    return _read_table(Table(path, [headers], encoding, MAX_BYTES))
+    return _read_table(Table(path, [headers], encoding, MAX_BYTES), columns)
 
 
 def warn_of_near_labels(labels: list[str]) -> None:
@@ -76,10 +80,14 @@ def _read_archive(path: Path, label: str | None) -> tuple[NDArray[Any], NDArray[
     return find(_VECTOR_NAMES, 2), labels[:, 0] if labels.shape[1:] == (1,) else labels
 
 
-def _read_table(table: Table) -> tuple[NDArray[Any], NDArray[Any]]:
+def _read_table(table: Table, chosen: list[str] | None) -> tuple[NDArray[Any], NDArray[Any]]:
     rows = table.rows()
     head = list(itertools.islice(rows, 100))
-    columns = _number_columns(table, [cells for _, cells in head])
+    for name in chosen or []:
+        if column_name(name) not in table.names:
+            raise unknown_name("column", name, table.names)
+    columns = sorted(table.names.index(column_name(name)) for name in chosen or [])
+    columns = columns or _number_columns(table, [cells for _, cells in head])
     if table.names[table.columns[0]] == "y" and "x" in table.names and len(columns) > 1:
         message = f"The column y of {table.path} is taken for the label. Name another with --label."
         warnings.warn(message, stacklevel=1)
