@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from bs4 import BeautifulSoup
 from matplotlib.colors import to_hex
-from rehearsal import uncontrolled
+from rehearsal import card_faults
 
 from isotropy_icl._project import shipped_root
 from isotropy_icl.chapter import plots
@@ -89,7 +89,7 @@ def test_verdicts_are_the_expected_ones(site, name):
 
 def test_no_check_of_a_theorem_passes_its_negative_control(site):
     claims = json.loads((site / "claims.json").read_text())["claims"]
-    assert uncontrolled(claims) == []
+    assert card_faults(claims) == []
     assert [claim["name"] for claim in claims if claim["control_passed"]] == []
 
 

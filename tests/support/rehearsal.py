@@ -1,11 +1,12 @@
 """Running a notebook in this process, without a kernel or a site.
 
-As a script, it prints a chapter's prose and verdicts, and what breaks the book's conventions:
+As a script, it prints a chapter as text, and what breaks the book's conventions:
 
     python tests/support/rehearsal.py theorem_6 --set seed=1 --figures _build/figures
 """
 
 import argparse
+import ast
 import json
 import re
 import sys
@@ -33,6 +34,7 @@ class Rehearsal:
     claims: dict = field(default_factory=dict)
     figures: dict = field(default_factory=dict)  # each one's data
     figure_faults: list = field(default_factory=list)
+    unsteady: list = field(default_factory=list)
 
     @property
     def verdicts(self):
@@ -47,8 +49,11 @@ def cells_of(source):
     return jupytext.reads(source, fmt="py:percent").cells
 
 
-def rehearse(source, figures=None, **parameters):
-    """Run a notebook's text. Figures are rendered only if there is a folder for them."""
+def rehearse(source, figures=None, again=False, **parameters):
+    """Run a notebook's text. Figures are rendered only if there is a folder for them.
+
+    ``again`` then runs the open cells once more, last first, and notes those that change.
+    """
     matplotlib.use("agg")
     found, show_figure = Rehearsal(), toolkit.Chapter.figure
 
@@ -56,8 +61,8 @@ def rehearse(source, figures=None, **parameters):
         record = metadata[toolkit.RECORD_KEY]
         if record["kind"] == "claim":
             found.claims[record["claim"]["name"]] = record["claim"]
-        if "text/plain" in shown:
-            found.texts.append(shown["text/plain"])
+        if record["kind"] not in ("parameters", "figure") and "text/plain" in shown:
+            found.texts.append(shown.get("text/markdown", shown["text/plain"]))
 
     def figure(chapter, figure, name, *, data, **words):
         table = pd.concat(data) if isinstance(data, dict) else data
@@ -72,24 +77,53 @@ def rehearse(source, figures=None, **parameters):
         patch.object(toolkit, "_encoded", lambda *_: ""),
         patch.object(toolkit.Chapter, "figure", figure),
     ):
-        for number, cell in enumerate(cells_of(source), 1):
-            if cell.cell_type == "code":
-                exec(compile(cell.source, f"<cell {number}>", "exec"), found.names)
-                if "parameters" in cell.metadata.get("tags", []):
-                    found.names.update(parameters)
+        opened = []
+        for cell in cells_of(source):
+            tags = cell.metadata.get("tags", [])
+            if cell.cell_type != "code":
+                found.texts.append(cell.source)
+                continue
+            last = run_cell(cell.source, found.names)
+            if last is not None:
+                found.texts.append(last.to_string() if hasattr(last, "to_string") else repr(last))
+            if "parameters" in tags:
+                found.names.update(parameters)
+            elif not tags:
+                opened.append((cell.source, tables_in(found.names) if again else {}))
+        for text, before in reversed(opened) if again else []:
+            run_cell(text, found.names)
+            now = tables_in(found.names)
+            found.unsteady += [
+                name for name in before if name in text and now[name] != before[name]
+            ]
     return found
 
 
-def uncontrolled(claims):
-    """The verdicts on a theorem, lemma or proposition that lack a negative control."""
-    return [
-        claim["name"]
-        for claim in claims
-        if re.match(r"Theorem|Lemma|Proposition", claim["reference"])
-        and claim["verdict"] != "not tested"
-        and not claim["slip"]
-        and (not claim["control"] or claim["control_passed"])
-    ]
+def run_cell(source, names):
+    """Returns the value of a last line that is an expression, as a notebook shows it."""
+    tree, place = ast.parse(source), f"<{source.splitlines()[0]}>"
+    last = tree.body.pop() if isinstance(tree.body[-1], ast.Expr) else None
+    exec(compile(tree, place, "exec"), names)
+    return last and eval(compile(ast.Expression(last.value), place, "eval"), names)
+
+
+def tables_in(names):
+    return {k: v.to_csv() for k, v in names.items() if isinstance(v, pd.DataFrame)}
+
+
+def card_faults(claims):
+    """Each card names its quantity and has one interval. A theorem's has a control that fails."""
+    faults = []
+    for claim in claims:
+        theorem = re.match(r"Theorem|Lemma|Proposition", claim["reference"])
+        rules = {
+            "does not name its quantity": "The value " in (claim["decided_by"] or ""),
+            "has a second interval": re.search(r"\d \[[-+]?\d", claim["evidence"]),
+            "has no control": theorem and claim["decided_by"] and not claim["control"],
+            "passes its control": claim["control_passed"],
+        }
+        faults += [f"The card {claim['name']} {rule}." for rule, broken in rules.items() if broken]
+    return faults
 
 
 def main():
@@ -97,19 +131,21 @@ def main():
     parser.add_argument("notebook")
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE")
     parser.add_argument("--figures", type=Path, metavar="DIR", help="save the figures here")
+    parser.add_argument("--again", action="store_true", help="run the open cells twice")
     parser.add_argument("--quiet", action="store_true", help="print only the faults")
     options = parser.parse_args()
     if options.figures:
         options.figures.mkdir(parents=True, exist_ok=True)
     source = source_of(options.notebook)
-    found = rehearse(source, options.figures, **parse_assignments(options.set))
+    found = rehearse(source, options.figures, options.again, **parse_assignments(options.set))
     if not options.quiet:
         print(*found.texts, sep="\n\n", end="\n\n")
     pinned = VERDICTS / f"{options.notebook}.json"
     expected = json.loads(pinned.read_text()) if pinned.exists() else {}
     faults = shape_faults(cells_of(source)) + found.figure_faults
+    faults += [f"The table {name} changes when its cell is run again." for name in found.unsteady]
     if found.names["profile"] == "recorded":
-        faults += [f"{name}: no control that fails" for name in uncontrolled(found.claims.values())]
+        faults += card_faults(found.claims.values())
         faults += [
             f"{name}: {found.verdicts.get(name)}, but expected {expected.get(name)}"
             for name in expected | found.verdicts

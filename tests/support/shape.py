@@ -3,20 +3,23 @@
 import ast
 import re
 import symtable
+from collections import Counter
 
 LONGEST_CELL = 40
 WIDEST_VISIBLE_LINE = 88
 MEASURING = re.compile(
-    r"chapter\.(sweep|seed|random)\b|\b(error_rate|pairwise_error|sample_tasks|max_margin"
+    r"chapter\.(sweep|seed)\b|\b(error_rate|pairwise_error|sample_tasks|max_margin"
     r"|haar_frames|load_results|diagnose|evaluate|default_rng)\("
 )
 
 
 def shape_faults(cells):
-    faults, folded_names = [], set()
+    faults, folded_names, bindings, shared = [], set(), Counter(), set()
     for cell in (cell for cell in cells if cell.cell_type == "code"):
         tags, lines = cell.metadata.get("tags", []), cell.source.splitlines()
         bound, used = _names(cell.source)
+        bindings.update(bound)
+        shared |= used
         found = []
         if len(lines) > LONGEST_CELL:
             found.append(f"has {len(lines)} lines")
@@ -27,7 +30,7 @@ def shape_faults(cells):
                 found.append(f"is folded, but measures with {call[0]}")
             if "chapter.figure(" in cell.source and "chapter.claim(" in cell.source:
                 found.append("both draws and judges")
-            folded_names |= bound
+            folded_names |= set() if "Chapter(" in cell.source else bound
         else:
             if needed := sorted(used & folded_names):
                 found.append(f"needs {needed} from a folded cell")
@@ -37,6 +40,9 @@ def shape_faults(cells):
                 found.append("draws, judges or narrates in the open")
             folded_names -= bound
         faults += [f"The cell that begins `{lines[0]}` {fault}." for fault in found]
+
+    # Or a cell that is run again would see what a later one left.
+    faults += [f"Two cells set {name}." for name in sorted(shared) if bindings[name] > 1]
 
     prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
     n_exercises = len(re.findall(r"\*\*Exercise \d+", prose))

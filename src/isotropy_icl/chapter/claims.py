@@ -63,6 +63,7 @@ class Claim:
     control: str | None = None
     control_passed: bool | None = None
     slip: bool = False
+    control_found: str | None = None
 
     @property
     def item(self) -> str | None:
@@ -70,19 +71,19 @@ class Claim:
         start = re.match(ITEM_NAME, self.reference)
         return start[0] if start and start[0] in PAPER_ITEMS else None
 
-    def markdown(self) -> str:
-        """The statement and all that bears on it, as paragraphs."""
-        outcome = {
-            False: "the same check fails, as it should",
-            None: "the same check does not pass",
-            True: "the same check passes too, so a pass shows nothing",
-        }[self.control_passed]
-        undecided = self.verdict == Verdict.INCONCLUSIVE
-        parts = {
-            "Correction": self.correction,
-            "Why not" if self.verdict == Verdict.NOT_TESTED else "Evidence": self.evidence,
-            "Why undecided" if undecided else "Decided by": self.decided_by,
-            "Control": self.control and f"With {self.control}, {outcome}.",
-        }
-        details = [f"*{lead}.* {text}" for lead, text in parts.items() if text]
-        return "\n\n".join([self.statement, *details])
+    @property
+    def is_ours(self) -> bool:
+        """The book letters its own theorems, where the paper numbers them."""
+        return bool(re.match(rf"{OURS}|Theorem [A-Z]\b", self.reference))
+
+    def details(self) -> str:
+        """All that bears on the statement, as paragraphs of Markdown."""
+        outcome = {False: "fails", None: "does not pass", True: "passes too, so the test is void"}
+        found = self.control_found or "the test is the same"
+        paragraphs = [
+            self.correction and f"*Correction.* {self.correction}",
+            f"{self.decided_by or ''} {self.evidence}".strip(),
+            self.control
+            and f"*Control.* With {self.control}, {found}, which {outcome[self.control_passed]}.",
+        ]
+        return "\n\n".join(filter(None, paragraphs))

@@ -5,7 +5,9 @@ also carries a record, from which a build lays out the web page and lists the cl
 """
 
 import base64
+import hashlib
 import io
+import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
@@ -13,8 +15,8 @@ from inspect import cleandoc
 from typing import Any
 
 import matplotlib.pyplot as plt
-import numpy as np
 import pandas as pd
+from IPython import get_ipython
 from IPython.display import display
 from matplotlib.figure import Figure
 
@@ -41,21 +43,39 @@ class Chapter:
     """Checks the annotated parameters in ``namespace``, and puts them back in their declared types.
 
     Each keyword names a parameter, and gives its value for each profile in case it is ``None``.
+    In a live notebook all this happens again whenever the parameters' cell is run.
     """
 
     def __init__(self, namespace: dict[str, Any], **by_profile: Mapping[str, Any]) -> None:
         # The first call fixes the list, so annotations in later cells never become parameters.
-        declared = namespace.setdefault("_parameter_types", dict(namespace["__annotations__"]))
-        values = {name: read_value(name, namespace[name], kind) for name, kind in declared.items()}
-        self.profile = check_profile(values["profile"])
-        self.device = resolve_device(values["device"])
-        given = dict(values)
-        for name, choices in by_profile.items():
-            if values[name] is None:
-                values[name] = choices[self.profile]
-        namespace.update(values)
-        self.random = np.random.default_rng(whole_number("seed", values.get("seed") or 0, 0))
+        namespace.setdefault("_parameter_types", dict(namespace["__annotations__"]))
+        self._namespace, self._by_profile = namespace, by_profile
+        self._cell, self._calls = "", itertools.count()
         plots.use_theme()
+        self._read_parameters()
+        if shell := get_ipython():
+            for hook in namespace.get("_chapter_hooks", {}).items():
+                shell.events.unregister(*hook)
+            namespace["_chapter_hooks"] = {"pre_run_cell": self._start, "post_run_cell": self._end}
+            for hook in namespace["_chapter_hooks"].items():
+                shell.events.register(*hook)
+
+    def _start(self, cell: Any) -> None:
+        self._cell, self._calls = cell.raw_cell, itertools.count()
+
+    def _end(self, _: Any) -> None:
+        if re.search(r"^profile *: *str\b", self._cell, flags=re.MULTILINE):
+            self._read_parameters()
+
+    def _read_parameters(self) -> None:
+        declared = self._namespace["_parameter_types"].items()
+        given = {name: read_value(name, self._namespace[name], kind) for name, kind in declared}
+        self.profile = check_profile(given["profile"])
+        self.device = resolve_device(given["device"])
+        self._seed = whole_number("seed", given.get("seed") or 0, 0)
+        unset = [name for name in self._by_profile if given[name] is None]
+        values = given | {name: self._by_profile[name][self.profile] for name in unset}
+        self._namespace.update(values)
         summary = f"Profile `{self.profile}`, on `{self.device}`."
         _show(summary, kind="parameters", values=values, given=given, device=str(self.device))
 
@@ -63,17 +83,23 @@ class Chapter:
         """Choose by profile, for a size that is not worth a parameter."""
         return {"smoke": smoke, "recorded": recorded, "paper": paper}[self.profile]
 
-    def seed(self) -> int:
-        """A fresh seed, drawn from the notebook's ``seed`` parameter."""
-        return int(self.random.integers(2**32))
+    def seed(self, name: str = "") -> int:
+        """A seed that depends only on ``name`` and the notebook's ``seed`` parameter.
+
+        Without a name, each call in a cell gets another. Either way, a cell that is run again
+        gets the same seeds.
+        """
+        text = f"{self._seed} {name or (self._cell, next(self._calls))}"
+        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:4])
 
     def sweep(self, measure: Callable[..., Any], /, **axes: Iterable[Any]) -> pd.DataFrame:
         """Call ``measure`` at each combination of the axes, and return a tidy table.
 
         The table has a column for each axis, the last changing fastest. If ``measure`` has a
-        parameter ``seed`` that is no axis, each call gets a fresh one. It may return:
+        parameter ``seed`` that is no axis, it gets one that depends on its name and the point.
+        So to repeat a measurement, add an axis such as ``repeat=range(10)``. It may return:
 
-        - a number, `Rate` or `Estimate`, whose column is named after the function;
+        - a number, or anything that `Estimate.of` takes, in a column named after the function;
         - a dictionary of those, or of equally long arrays, with a column for each key;
         - a table, or a list of dictionaries, for several rows.
 
@@ -157,18 +183,19 @@ class Chapter:
     ) -> None:
         """State a claim. Its verdict is computed from ``check``, or is "not tested" for ``None``.
 
+        :param evidence: what was run, and the sample size. The check adds what it found.
         :param correction: a mended statement with its own check, used if ``check`` fails.
-        :param control: something plausibly wrong, as in ``"a bound without ψ"``, with the same
-            check applied to it. If that passes too, the claim is inconclusive.
-        :param slip: it is about a slip of the pen, which is listed apart from the paper's results.
+        :param control: a wrong model or formula, as in ``"a bound without ψ"``, put through the
+            same check. If that passes too, the claim is inconclusive.
+        :param slip: it is about a slip of the pen, which the tally leaves out.
         """
         mended, mended_check = correction or (None, None)
         wrong, control_check = control if control and check is not None else (None, None)
         verdict = judge(check, mended_check, control_check)
         reasons = check.why if check is not None else ""
         if check is not None and check.passed is False and mended_check is not None:
-            both = {"As printed": check.why, "As mended": mended_check.why}
-            reasons = " ".join(f"{lead}: {why}" for lead, why in both.items() if why)
+            stated = f"As stated, {check.reading}, which fails." if check.reading else check.why
+            reasons = f"{stated} As mended: {mended_check.why}"
         claim = Claim(
             _slug(name),
             reference,
@@ -180,8 +207,9 @@ class Chapter:
             wrong and _prose(wrong),
             None if control_check is None else control_check.passed,
             slip,
+            None if control_check is None else control_check.reading,
         )
-        text = f"**{reference}: {claim.verdict}.**\n\n{claim.markdown()}"
+        text = f"**{reference}: {claim.verdict}.** {claim.statement}\n\n{claim.details()}"
         _show("> " + text.replace("\n", "\n> "), kind="claim", claim=asdict(claim))
 
 

@@ -16,7 +16,7 @@ from matplotlib.text import Text
 from matplotlib.ticker import NullLocator
 from numpy.typing import ArrayLike
 
-from isotropy_icl.stats import Estimate
+from isotropy_icl.stats.estimates import Estimate, interval_columns
 
 # Okabe and Ito's colour-blind-safe palette.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
@@ -125,16 +125,12 @@ def curves(
     groups = list(table.groupby(by, sort=False)) if by else [(None, table)]
     ordered = by is not None and pd.api.types.is_numeric_dtype(table[by])
     colors = ordered_colors(len(groups)) if ordered else cycle(COLORS)
+    banded = y not in table or interval_columns(table, y) or f"{y}_se" in table
     markers = cycle("o" if ordered else "osD^P")
     for (key, rows), color, marker in zip(groups, colors, markers, strict=False):
         name = label(key) if callable(label) else (label or "{}").format(key) if by else label
-        curve(
-            axes,
-            rows[x],
-            Estimate.read(rows, y),
-            name,
-            **{"color": color, "marker": marker, **style},
-        )
+        measured = Estimate.read(rows, y) if banded else rows[y]
+        curve(axes, rows[x], measured, name, **{"color": color, "marker": marker, **style})
 
 
 def cells(matrix: ArrayLike, name: str) -> pd.DataFrame:

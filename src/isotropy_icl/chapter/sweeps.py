@@ -3,24 +3,34 @@
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from isotropy_icl.stats import Estimate
+from isotropy_icl.stats.estimates import Estimate, has_uncertainty
 
 
 def sweep(
-    measure: Callable[..., Any], axes: Mapping[str, Iterable[Any]], fresh_seed: Callable[[], int]
+    measure: Callable[..., Any], axes: Mapping[str, Iterable[Any]], seed_of: Callable[[str], int]
 ) -> pd.DataFrame:
     seeded = "seed" in inspect.signature(measure).parameters and "seed" not in axes
+    name = getattr(measure, "__name__", "value")
     rows: list[dict[str, Any]] = []
-    for values in itertools.product(*axes.values()):
-        point = dict(zip(axes, values, strict=True))
-        found = measure(**point, **({"seed": fresh_seed()} if seeded else {}))
-        rows += [point | row for row in _rows(found, getattr(measure, "__name__", "value"))]
+    for place in itertools.product(*map(enumerate, axes.values())):
+        point = {axis: value for axis, (_, value) in zip(axes, place, strict=True)}
+        label = f"{name} {list(axes)} {[_label(*step) for step in place]}"
+        found = measure(**point, **({"seed": seed_of(label)} if seeded else {}))
+        rows += [point | row for row in _rows(found, name)]
     return pd.DataFrame(rows)
+
+
+def _label(position: int, value: Any) -> str:
+    """The same on every machine, which an object's address or a float's last digit is not."""
+    if isinstance(value, Real):
+        return f"{position}: {float(value):.6g}"
+    return f"{position}: {value if isinstance(value, str) else ''}"
 
 
 def _rows(found: Any, name: str) -> list[dict[str, Any]]:
@@ -31,8 +41,6 @@ def _rows(found: Any, name: str) -> list[dict[str, Any]]:
     columns: dict[str, Any] = {}
     for key, value in (found if isinstance(found, Mapping) else {name: found}).items():
         value = value.tolist() if hasattr(value, "tolist") else value
-        first = value[0] if isinstance(value, list | tuple) and value else value
-        uncertain = isinstance(first, Estimate) or hasattr(first, "n_tasks")
-        columns |= Estimate.of(value).columns(key) if uncertain else {key: value}
+        columns |= Estimate.of(value).columns(key) if has_uncertainty(value) else {key: value}
     several = any(np.ndim(value) for value in columns.values())
     return pd.DataFrame(columns).to_dict("records") if several else [columns]

@@ -20,7 +20,7 @@ def claim_card(claim: Claim, link: str | None = None) -> str:
     anchor = "" if link else f' id="claim-{claim.name}"'
     if link:
         title = f'<a href="{link}">{title}</a>'
-    heading = f'<p class="claim-head"><strong>{title}</strong> {badge(claim.verdict)}</p>'
+    heading = f"<strong>{title}</strong> {badge(claim.verdict)} {claim.statement}"
     style = Verdict(claim.verdict).name.lower()
     counted = "" if claim.slip or claim.reference == OURS else " counted"
-    return block("div", f'class="claim {style}{counted}"{anchor}', heading, claim.markdown())
+    return block("div", f'class="claim {style}{counted}"{anchor}', heading, claim.details())

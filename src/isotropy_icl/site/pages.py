@@ -26,7 +26,11 @@ _NOTEBOOK_BRANCH = "notebooks"
 EXTRA = "_extra"
 # An entry of the bibliography, whose anchor Sphinx does not know in time to check a link.
 _CITATION = re.compile(r"\[([^][]+)\]\(\.\./related-work\.md#([a-z]+\d{4}[a-z]+)\)")
-_FOLDS = {"chapter.figure(": "how it is drawn", "chapter.claim(": "how it is judged"}
+_FOLDS = {
+    "Chapter(": "the imports and sizes",
+    "chapter.figure(": "how it is drawn",
+    "chapter.claim(": "how it is judged",
+}
 
 
 def write_chapter(run: Executed, stage: Path, repository: str) -> None:

@@ -1,7 +1,7 @@
 """The comparisons that decide a claim. Each passes, fails, or is undecided.
 
-They use intervals much wider than the 95% ones in figures, so that chance alone overturns fewer
-than one comparison in a thousand.
+They use 99.9% intervals, widened further for the number of values, so that chance alone overturns
+fewer than one comparison in a thousand. ``what`` names the quantity, as in ``"the error"``.
 """
 
 from collections.abc import Iterable
@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from isotropy_icl._checks import Array
-from isotropy_icl.stats.estimates import Estimate
+from isotropy_icl.stats.estimates import DECIDING, Estimate
 
-_RISK = 1e-3
+_UNNAMED = "the value"
 _NOTHING = "There is no measurement to compare."
 
 
@@ -25,7 +25,8 @@ class Check:
     passed: bool | None
     """The outcome."""
     why: str = field(default="", compare=False)
-    """The worst case, with the interval that decided it."""
+    """The worst case, the interval that decided it, and what would have failed."""
+    reading: str = field(default="", compare=False, repr=False)  # the worst case alone
     room: float = field(default=np.inf, compare=False, repr=False)  # in interval widths
 
     def __post_init__(self) -> None:
@@ -40,111 +41,127 @@ class Check:
 
 
 def every(checks: Iterable[Check]) -> Check:
-    """Passes if all pass, and fails if one fails."""
+    """Passes if all pass, and fails if one fails. It reports the one with least room."""
     order = {False: 0, None: 1, True: 2}
     nothing = Check(None, _NOTHING)
     return min(checks, key=lambda check: (order[check.passed], check.room), default=nothing)
 
 
-def at_most(measured: Any, limit: ArrayLike) -> Check:
+def at_most(measured: Any, limit: ArrayLike, what: str = _UNNAMED) -> Check:
     """Passes if every value is clearly at or below its limit; fails if one is clearly above."""
-    return _one_sided(measured, limit, 1, "at most")
+    return _inside(measured, -np.inf, limit, what)
 
 
-def at_least(measured: Any, limit: ArrayLike) -> Check:
+def at_least(measured: Any, limit: ArrayLike, what: str = _UNNAMED) -> Check:
     """Passes if every value is clearly at or above its limit; fails if one is clearly below."""
-    return _one_sided(measured, limit, -1, "at least")
+    return _inside(measured, limit, np.inf, what)
 
 
-def agrees(measured: Any, expected: ArrayLike, within: ArrayLike) -> Check:
+def agrees(measured: Any, expected: ArrayLike, within: ArrayLike, what: str = _UNNAMED) -> Check:
     """Passes if every value is clearly ``within`` its target. Noisy data leaves it undecided."""
     target, slack = np.asarray(expected), np.asarray(within)
-    return at_least(measured, target - slack) & at_most(measured, target + slack)
+    return _inside(measured, target - slack, target + slack, what)
 
 
-def falls(measured: Any) -> Check:
+def falls(measured: Any, what: str = _UNNAMED) -> Check:
     """Along the last axis: passes if it ends clearly lower, and fails if it ever clearly rises."""
-    return _trend(measured, 1, "fall")
+    return _trend(measured, 1, what)
 
 
-def rises(measured: Any) -> Check:
+def rises(measured: Any, what: str = _UNNAMED) -> Check:
     """Along the last axis: passes if it ends clearly higher, and fails if it ever clearly falls."""
-    return _trend(measured, -1, "rise")
+    return _trend(measured, -1, what)
 
 
 @np.errstate(invalid="ignore")  # an exact value may be infinite
-def _one_sided(measured: Any, limit: ArrayLike, sign: int, side: str) -> Check:
-    points = np.broadcast_arrays(*_decision_points(measured, sign), sign * np.asarray(limit, float))
-    value, low, high, ceiling = (part.ravel() for part in points)
+def _inside(measured: Any, least: ArrayLike, most: ArrayLike, what: str) -> Check:
+    points = np.broadcast_arrays(*_decision_points(measured), least, most)
+    value, low, high, floor, ceiling = (part.astype(np.float64).ravel() for part in points)
     if not value.size:
         return Check(None, _NOTHING)
-    passed = False if np.any(low > ceiling) else True if np.all(high <= ceiling) else None
-    end = low if passed is False else high
-    worst, room = _tightest(ceiling, end, high - low)
-    if np.all(ceiling == ceiling[0]):  # then all are on one scale, and the largest is the worst
-        worst = int(end.argmax())
-    digits = _digits(ceiling[worst], low[worst], high[worst])
-    shown = _shown(value[worst], low[worst], high[worst], sign, digits)
-    case = "The value" if value.size == 1 else f"The worst of {value.size:,} values"
-    why = f"{case} is {shown}, and should be {side} {sign * ceiling[worst] + 0:.{digits}g}."
-    if passed is None:
-        why += " Its interval reaches both sides of that."
-    return Check(passed, why if np.isfinite(value[worst] + ceiling[worst]) else _NOTHING, room)
-
-
-def _trend(measured: Any, sign: int, verb: str) -> Check:
-    points = _decision_points(measured, sign)
-    if not points[0].size:
+    if np.any((low > ceiling) | (high < floor)):
+        passed, slack = False, np.fmin(ceiling - low, high - floor)
+    else:
+        passed = True if np.all((high <= ceiling) & (low >= floor)) else None
+        slack = np.fmin(ceiling - high, low - floor)
+    worst, room = _tightest(slack, high - low, value)
+    if np.all((floor == floor[0]) & (ceiling == ceiling[0])) and np.isfinite(slack).all():
+        worst = int(slack.argmin())  # all are on one scale
+    if np.isnan(value[worst] + ceiling[worst] - floor[worst]) and passed is None:
         return Check(None, _NOTHING)
-    value, low, high = (part.reshape(-1, part.shape[-1]) for part in points)
+
+    limits = [end for end in (floor[worst], ceiling[worst]) if np.isfinite(end)] or [np.inf]
+    spec = _format_apart(limits, [low[worst], high[worst]])
+    side = "outside" if len(limits) == 2 else "above" if floor[worst] == -np.inf else "below"
+    failing = f"A value {side} {' to '.join(format(end + 0, spec) for end in limits)}"
+    reading = f"{what} is {value[worst] + 0:{spec}}"
+    found = reading + _interval(low[worst], high[worst], spec) + _worst_of(value.size, "cases")
+    return _check(passed, found, failing, reading, room)
+
+
+def _trend(measured: Any, sign: int, what: str) -> Check:
+    value, *ends = (np.atleast_1d(part) for part in _decision_points(measured))
+    if not value.size:
+        return Check(None, _NOTHING)
+    value, low, high = (part.reshape(-1, part.shape[-1]) for part in (value, *ends))
+    # Mirrored, so that the curve should fall.
+    under, over = (low, high) if sign > 0 else (-high, -low)
+    lowest = np.minimum.accumulate(over, axis=1)
     passed: bool | None
-    lowest = np.minimum.accumulate(high, axis=1)
-    if np.any(low > lowest):
-        worst, room = _tightest(lowest.ravel(), low.ravel(), (high - low).ravel())
+    if np.any(under > lowest):
+        worst, room = _tightest((lowest - under).ravel(), (high - low).ravel(), value.ravel())
         row, end = divmod(worst, low.shape[1])
-        passed, start = False, int(high[row, :end].argmin())
+        passed, start = False, int(over[row, :end].argmin())
     elif np.isnan(low).any():
         return Check(None, _NOTHING)
     else:
-        row, room = _tightest(low[:, 0], high[:, -1], (high - low)[:, [0, -1]].sum(axis=1))
-        passed, start, end = True if np.all(high[:, -1] < low[:, 0]) else None, 0, -1
-    digits = _digits(value[row, start], value[row, end])
-    first, last = (
-        _shown(value[row, at], low[row, at], high[row, at], sign, digits) for at in (start, end)
-    )
-    case = "The curve" if len(value) == 1 else f"The worst of {len(value):,} curves"
-    why = f"{case} should {verb}, and goes from {first} to {last}."
-    return Check(passed, why + (" The two overlap." if passed is None else ""), room)
+        slack = under[:, 0] - over[:, -1]
+        row, room = _tightest(slack, (high - low)[:, [0, -1]].sum(axis=1), value[:, 0])
+        passed, start, end = True if np.all(slack > 0) else None, 0, -1
+
+    first, last = value[row, [start, end]] + 0
+    spec = _format_apart([first], [last])
+    reading = f"{what} goes from {first:{spec}} to {last:{spec}}"
+    change = _interval(low[row, end] - high[row, start], high[row, end] - low[row, start], "+.3g")
+    found = reading + (change and f", a change of {last - first:+.3g}{change}")
+    failing = f"A {'rise' if sign > 0 else 'fall'} at any step"
+    return _check(passed, found + _worst_of(len(value), "curves"), failing, reading, room)
 
 
-def _decision_points(measured: Any, sign: int) -> tuple[Array, ...]:
-    """Values and their wide intervals, mirrored for a ``sign`` of -1."""
+def _decision_points(measured: Any) -> tuple[Array, ...]:
     estimate = Estimate.of(measured)
-    low, high = estimate.interval(1 - _RISK / max(np.size(estimate.value), 1))
-    ends = (low, high) if sign > 0 else (-high, -low)
-    return tuple(np.broadcast_arrays(sign * np.asarray(estimate.value), *ends))
+    level = 1 - (1 - DECIDING) / max(np.size(estimate.value), 1)
+    return np.asarray(estimate.value), *estimate.interval(level)
 
 
-def _tightest(ceiling: Array, end: Array, width: Array) -> tuple[int, float]:
-    """Where ``end`` has least room below ``ceiling``. Exact numbers are measured by their size."""
+def _tightest(slack: Array, width: Array, value: Array) -> tuple[int, float]:
+    """Where the slack is least, in widths. Exact numbers are measured by their size."""
     with np.errstate(all="ignore"):
-        scale = np.where(width > 0, width, 1e-3 * np.maximum(np.abs(ceiling), np.abs(end)) + 1e-300)
-        room = (ceiling - end) / scale
-    room = np.where(np.isnan(room), np.where(end <= ceiling, np.inf, -1e-300), room)
+        room = slack / np.where(width > 0, width, 1e-3 * np.abs(value) + 1e-300)
+    room = np.where(np.isnan(room), -1e-300, room)
     return int(room.argmin()), float(room.min())
 
 
-def _digits(reference: float, *others: float) -> int:
-    """Enough to tell the others from the reference."""
-    differing = [other for other in others if other != reference]
-    apart = (
-        n for n in range(3, 13) if all(f"{x:.{n}g}" != f"{reference:.{n}g}" for x in differing)
-    )
-    return next(apart, 3)
+def _check(passed: bool | None, found: str, failing: str, reading: str, room: float) -> Check:
+    outcome = {True: "would have failed", False: "fails", None: "would fail, and is not ruled out"}
+    why = f"{found[0].upper()}{found[1:]}. {failing} {outcome[passed]}."
+    return Check(passed, why, reading, room)
 
 
-def _shown(value: float, low: float, high: float, sign: int, digits: int) -> str:
-    value, (low, high) = sign * value + 0, sorted([sign * low + 0, sign * high + 0])
-    if not np.isfinite(high - low):
-        return f"{value:.{digits}g}, from too few samples for an interval"
-    return f"{value:.{digits}g}" + (f" [{low:.{digits}g}, {high:.{digits}g}]" if low < high else "")
+def _format_apart(these: Iterable[float], those: Iterable[float]) -> str:
+    """With enough digits to tell these from those."""
+    pairs = [(one, other) for one in these for other in those if one != other]
+    specs = (f".{digits}g" for digits in range(3, 13))
+    return next((s for s in specs if all(format(a, s) != format(b, s) for a, b in pairs)), ".3g")
+
+
+def _interval(low: float, high: float, spec: str) -> str:
+    if not low < high:
+        return ""
+    if np.isinf(high - low):
+        return " (from samples that give no interval)"
+    return f" ({DECIDING:.1%} interval {low + 0:{spec}} to {high + 0:{spec}})"
+
+
+def _worst_of(count: int, things: str) -> str:
+    return f" in the worst of {count:,} {things}" if count > 1 else ""

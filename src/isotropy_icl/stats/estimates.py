@@ -1,15 +1,21 @@
 """Measured values with their uncertainty, as arrays and as columns of a table."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.special import betaincinv, ndtri, stdtrit
+from scipy.special import betaincinv, stdtrit
 
 from isotropy_icl._checks import Array
 from isotropy_icl.errors import InputError, unknown_name
+
+# The level at which checks decide.
+DECIDING = 0.999
+# An interval that comes alone says nothing of its tails. Student's law with this many degrees of
+# freedom widens it enough for a rate near 0, and for a mean of a dozen groups.
+_CAUTIOUS_FREEDOM = 10
 
 
 def binomial_interval(hits: ArrayLike, n: ArrayLike, level: float = 0.95) -> tuple[Array, Array]:
@@ -37,23 +43,38 @@ class Estimate:
     """
 
     value: Any
-    stderr: Any = 0.0
+    stderr: Any
     degrees_of_freedom: Any = np.inf
-    n_trials: Any = None
+    n_trials: Any = None  # NaN for a value that is no frequency
+    skew: Any = 0.0  # the interval reaches 1 + skew times as far up, and 1 - skew times down
 
     @classmethod
     def of(cls, measured: Any) -> "Estimate":
-        """From an estimate or a list of them, a `Rate` or nested lists of them, or numbers."""
+        """From estimates, results of `error_rate` or `pairwise_error`, or nested lists of them.
+
+        Plain numbers are taken to be exact.
+        """
         if isinstance(measured, Estimate):
             return measured
-        if isinstance(measured, list | tuple) and measured and isinstance(measured[0], Estimate):
-            parts = zip(*map(astuple, measured), strict=True)
-            return cls(*(None if part[0] is None else np.array(part) for part in parts))
-        items = np.asarray(measured)
-        if items.dtype != object:
-            return cls(items.astype(np.float64))
-        value, n_trials = np.vectorize(lambda rate: (rate.value, rate.n_tasks))(items)
-        return cls.frequency(value * n_trials, n_trials)
+        if isinstance(measured, pd.DataFrame) and "low" in measured:
+            raise InputError("Name the table's column, as in Estimate.read(table, 'accuracy').")
+        if not has_uncertainty(measured):
+            return cls(np.asarray(measured, dtype=np.float64), 0.0)
+        if hasattr(measured, "n_tasks"):
+            return cls.frequency(round(measured.value * measured.n_tasks), measured.n_tasks)
+        if hasattr(measured, "high"):
+            return cls.between(measured.value, measured.low, measured.high)
+        fields = zip(*(cls.of(part)._fields() for part in measured), strict=True)
+        return cls._from_fields(*map(np.array, fields))
+
+    @classmethod
+    def between(cls, value: ArrayLike, low: ArrayLike, high: ArrayLike) -> "Estimate":
+        """A value that is known by its 95% interval, which need not be symmetric.
+
+        >>> f"{Estimate.between(2, 1, 5):.0f}"
+        '2 [1, 5]'
+        """
+        return cls._reaching(np.asarray(value, dtype=np.float64), low, high, _CAUTIOUS_FREEDOM)
 
     @classmethod
     def frequency(cls, hits: ArrayLike, n_trials: ArrayLike) -> "Estimate":
@@ -86,19 +107,26 @@ class Estimate:
 
     @classmethod
     def mean(cls, samples: ArrayLike, axis: int = 0) -> "Estimate":
-        """The mean of independent samples. One sample alone has an unbounded interval."""
-        values = np.asarray(samples, dtype=np.float64)
+        """The mean of independent samples. That of truth values is a `frequency`.
+
+        One sample, or several that are equal, show no spread, so the interval is unbounded.
+        """
+        values = np.asarray(samples)
         n = values.shape[axis]
+        if values.dtype == bool:
+            return cls.frequency(values.sum(axis), n)
+        values = values.astype(np.float64)
         if n < 2:
             return cls(values.mean(axis), np.inf)
-        return cls(values.mean(axis), values.std(axis, ddof=1) / np.sqrt(n), n - 1)
+        stderr = np.where(np.ptp(values, axis) == 0, np.inf, values.std(axis, ddof=1) / np.sqrt(n))
+        return cls(values.mean(axis), stderr[()], n - 1)
 
     @classmethod
     def slope(cls, x: ArrayLike, y: ArrayLike) -> "Estimate":
         """The least-squares slope, with the error that the scatter about the line implies."""
         run, rise = (np.asarray(v, dtype=np.float64) - np.mean(np.asarray(v)) for v in (x, y))
         slope, freedom = run @ rise / (run @ run), len(run) - 2
-        if freedom < 1:
+        if freedom < 1 or not np.ptp(rise):
             return cls(slope, np.inf)
         scatter = np.sum((rise - slope * run) ** 2) / freedom
         return cls(slope, np.sqrt(scatter / (run @ run)), freedom)
@@ -109,6 +137,8 @@ class Estimate:
 
         Each of ``axes`` is a column that becomes an axis, with its values in the table's order.
         With none there is a value for each row, or a single value if one row matches.
+        Columns ``low`` and ``high`` bound the column just before them, as in `evaluate`'s table.
+        A column with no uncertainty is refused.
 
         >>> table = pd.DataFrame({"rank": [1, 1, 2, 2], "count": [3, 9, 3, 9]})
         >>> table = table.assign(**Estimate.frequency([50, 40, 9, 5], 100).columns("error"))
@@ -131,12 +161,25 @@ class Estimate:
                 raise InputError(f"The table needs one row for each {' and '.join(axes)}.")
             table = table.iloc[np.lexsort(codes[::-1])]
 
-        def part(suffix: str, default: Any) -> Any:
-            if name + suffix not in table:
+        def part(column: str, default: Any = None) -> Any:
+            if column not in table:
                 return default
-            return table[name + suffix].to_numpy(np.float64).reshape(shape)[()]
+            return table[column].to_numpy(np.float64).reshape(shape)[()]
 
-        return cls(part("", None), part("_se", 0.0), part("_df", np.inf), part("_n", None))
+        value, stderr, trials = part(name), part(f"{name}_se"), part(f"{name}_n", np.nan)
+        freedom = part(f"{name}_df", _CAUTIOUS_FREEDOM if stderr is None else np.inf)
+        freedom = np.where(np.isnan(freedom), np.inf, freedom)[()]
+        if ends := interval_columns(table, name):
+            spanned = cls._reaching(value, part(ends[0]), part(ends[1]), freedom)
+            return cls._from_fields(
+                value, spanned.stderr if stderr is None else stderr, freedom, trials, spanned.skew
+            )
+        if stderr is None:
+            raise InputError(
+                f"The column {name!r} has no uncertainty: the table has neither {name}_low and "
+                f"{name}_high, nor {name}_se. If its numbers are exact, use the column itself."
+            )
+        return cls._from_fields(value, stderr, freedom, trials, 0.0)
 
     def columns(self, name: str) -> dict[str, Any]:
         """Columns for a table: ``name``, and its 95% interval in ``name_low`` and ``name_high``.
@@ -157,33 +200,63 @@ class Estimate:
         }
 
     def __getitem__(self, index: Any) -> "Estimate":
-        def pick(part: Any) -> Any:
-            return part if part is None else np.broadcast_to(part, np.shape(self.value))[index]
+        return self._from_fields(*(field[index] for field in self._fields()))
 
-        freedom = self.degrees_of_freedom
-        freedom = pick(freedom) if np.ndim(freedom) else freedom
-        return Estimate(pick(self.value), pick(self.stderr), freedom, pick(self.n_trials))
-
-    def __sub__(self, other: "Estimate") -> "Estimate":
+    def __sub__(self, other: Any) -> "Estimate":
         """The difference of two independent estimates."""
+        other = Estimate.of(other)
+        (down, up), (other_down, other_up) = self._sides(), other._sides()
         freedom = np.minimum(self.degrees_of_freedom, other.degrees_of_freedom)
-        return Estimate(self.value - other.value, np.hypot(self.stderr, other.stderr), freedom)
+        below, above = np.hypot(down, other_up), np.hypot(up, other_down)
+        return self._lopsided(self.value - other.value, below, above, freedom)
 
     def complement(self) -> "Estimate":
         """One minus the values: an accuracy from an error rate."""
-        return Estimate(1 - self.value, self.stderr, self.degrees_of_freedom, self.n_trials)
+        return replace(self, value=1 - self.value, skew=-self.skew)
 
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
         """The lower and upper ends."""
-        freedom = self.degrees_of_freedom
-        student = stdtrit(np.minimum(freedom, 1e9), (1 + level) / 2)
-        if self.n_trials is None:
-            reach = student * self.stderr
-            return np.asarray(self.value - reach), np.asarray(self.value + reach)
-        if np.isinf(freedom).all():
-            return binomial_interval(np.rint(self.value * self.n_trials), self.n_trials, level)
-        n = self.n_trials * (ndtri((1 + level) / 2) / student) ** 2
-        return binomial_interval(self.value * n, n, level)
+        value, stderr, freedom, trials, skew = self._fields()
+        student = _quantile(freedom, level)
+        n = trials * (_quantile(np.inf, level) / student) ** 2
+        low, high = binomial_interval(value * n, n, level)
+        return (
+            np.where(np.isnan(n), value - student * stderr * (1 - skew), low),
+            np.where(np.isnan(n), value + student * stderr * (1 + skew), high),
+        )
+
+    def _sides(self) -> tuple[Array, Array]:
+        """Standard errors down and up that span the intervals. A rate's own is 0 at 0 and 1."""
+        spans = [
+            np.abs(np.array(self.interval(level)) - self.value)
+            / _quantile(self.degrees_of_freedom, level)
+            for level in (0.95, DECIDING)
+        ]
+        down, up = np.maximum(*spans)
+        return down, up
+
+    def _fields(self) -> tuple[Array, ...]:
+        trials = np.nan if self.n_trials is None else self.n_trials
+        fields = self.value, self.stderr, self.degrees_of_freedom, trials, self.skew
+        return np.broadcast_arrays(*(np.asarray(field, dtype=np.float64) for field in fields))
+
+    @classmethod
+    def _from_fields(
+        cls, value: Any, stderr: Any, freedom: Any, trials: Any, skew: Any
+    ) -> "Estimate":
+        return cls(value, stderr, freedom, None if np.isnan(trials).all() else trials, skew)
+
+    @classmethod
+    def _reaching(cls, value: Any, low: Any, high: Any, freedom: Any) -> "Estimate":
+        student = _quantile(freedom, 0.95)
+        below, above = value - np.asarray(low), np.asarray(high) - value
+        return cls._lopsided(value, below / student, above / student, freedom)
+
+    @classmethod
+    def _lopsided(cls, value: Any, below: Any, above: Any, freedom: Any) -> "Estimate":
+        with np.errstate(invalid="ignore"):
+            skew = np.nan_to_num((above - below) / (above + below))
+        return cls(value, (below + above) / 2, freedom, None, skew)
 
     def __format__(self, spec: str) -> str:
         value, (low, high) = float(self.value), map(float, self.interval())
@@ -193,6 +266,27 @@ class Estimate:
         if high > 0 and format(high, spec) == format(0.0, spec):
             spec = ".2g"  # an upper limit must not be rounded to 0
         return "{} [{}, {}]".format(*(format_number(each, spec) for each in (value, low, high)))
+
+
+def _quantile(freedom: Any, level: float) -> Any:
+    return stdtrit(np.minimum(freedom, 1e12), (1 + level) / 2)
+
+
+def has_uncertainty(measured: Any) -> bool:
+    """Whether it is an estimate or a result with an interval, or a list that holds one."""
+    if isinstance(measured, pd.Series | np.ndarray):
+        return measured.dtype == object and has_uncertainty(measured.tolist())
+    if isinstance(measured, Estimate) or (hasattr(measured, "value") and hasattr(measured, "high")):
+        return True
+    return isinstance(measured, list | tuple) and any(map(has_uncertainty, measured))
+
+
+def interval_columns(table: pd.DataFrame, name: str) -> list[str]:
+    """The two columns that bound column ``name``, or none."""
+    if {f"{name}_low", f"{name}_high"} <= set(table):
+        return [f"{name}_low", f"{name}_high"]
+    following = list(table)[list(table).index(name) + 1 :][:2]
+    return following if following == ["low", "high"] else []
 
 
 def format_number(value: float, spec: str) -> str:

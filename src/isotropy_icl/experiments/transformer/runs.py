@@ -204,7 +204,7 @@ def over_seeds(table: pd.DataFrame, column: str, *by: str) -> pd.DataFrame:
     for key, group in table.groupby(list(by)) if by else [((), table)] * (len(table) > 0):
         samples = group.groupby(SEED)[column].mean()
         rows.append([*key, len(samples), *Estimate.mean(samples).columns(column).values()])
-    return _frame(rows, [*by, "n_seeds", *Estimate(0).columns(column)])
+    return _frame(rows, [*by, "n_seeds", *Estimate(0, 0).columns(column)])
 
 
 def trend(
