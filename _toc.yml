@@ -18,12 +18,10 @@ parts:
     chapters:
       - file: notebooks/softmax_transformers
       - file: notebooks/what_attention_learns
-      - file: notebooks/nearest_mean
       - file: notebooks/language_models
       - file: notebooks/planted
   - caption: Going further
     chapters:
-      - file: notebooks/beyond_the_paper
       - file: notebooks/real_embeddings
       - file: related-work
   - caption: Verdicts
