@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 import isotropy_icl as icl
@@ -63,6 +64,70 @@ def test_a_diverged_model_gets_its_weights_back():
     with pytest.raises(icl.InputError, match=r"left as it was.*learning_rate"):
         icl.train(model, draw, 20, learning_rate=1e15, progress=False)
     assert not model.weight.any()
+
+
+class Encoded(nn.Sequential):
+    def forward(self, tasks):
+        return (tasks.signal_vectors() * super().forward(tasks.query)[:, None]).sum(dim=2)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "frozen"),
+    [
+        (lambda model: model, False),
+        (lambda model: model.eval(), False),
+        (lambda model: model[0][0].eval(), True),
+        (lambda model: model[0].requires_grad_(False), True),
+        (lambda model: model.eval()[0].requires_grad_(False), True),
+    ],
+)
+def test_only_a_frozen_batch_norm_keeps_its_statistics(prepare, frozen):
+    body = nn.Sequential(nn.BatchNorm1d(4, affine=False), nn.Linear(4, 4))
+    prepare(model := Encoded(body, nn.Linear(4, 4)))
+    modes = [part.training for part in model.modules()]
+    icl.train(model, draw, 2, progress=False)
+    assert body[0].num_batches_tracked == (0 if frozen else 2)
+    assert [part.training for part in model.modules()] == modes
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_weights_end_within_a_rounding_of_float32_ones(dtype):
+    short, wide = Encoded(nn.LayerNorm(4)).to(dtype), Encoded(nn.LayerNorm(4))
+    for model in (short, wide):
+        icl.train(model, TASKS, 40, progress=False)
+    assert short[0].weight.dtype == dtype and (wide[0].weight - 1).abs().min() > 0.02
+    torch.testing.assert_close(short[0].weight.float(), wide[0].weight, atol=2**-7, rtol=0)
+
+
+def test_lazy_layers_start_from_the_seed_and_learn():
+    def run():
+        model = Encoded(nn.LazyBatchNorm1d(), nn.LazyLinear(4))
+        return icl.train(model, TASKS, 10, learning_rate=0.1, progress=False).loss.tolist()
+
+    losses = run()
+    assert losses == run() and losses[-1] < 0.6 * losses[0]
+
+
+class InnerStep(Attention):
+    def forward(self, tasks):
+        fit = (tasks.inputs @ self.weight - tasks.inputs).square().mean()
+        (slope,) = torch.autograd.grad(fit, self.weight, create_graph=True)
+        fit.backward(retain_graph=True)  # leaves a gradient that is not the outer loss's
+        return (tasks.signal_vectors() @ (self.weight - slope) @ tasks.query[..., None])[..., 0]
+
+
+def test_a_model_learns_through_its_inner_gradient_step():
+    model, plain = InnerStep(), InnerStep()
+    icl.train(model, TASKS, 1, progress=False)
+    loss = F.cross_entropy(plain(TASKS), TASKS.query_label)
+    torch.testing.assert_close(model.weight.grad, torch.autograd.grad(loss, plain.weight)[0])
+
+
+@pytest.mark.parametrize("source", [lambda tasks: tasks, lambda tasks: lambda seed: tasks])
+def test_a_model_that_works_in_place_leaves_the_tasks_alone(source):
+    tasks = copy.deepcopy(TASKS)
+    icl.train(Encoded(nn.ReLU(inplace=True), nn.Linear(4, 4)), source(tasks), 1, progress=False)
+    assert torch.equal(tasks.query, TASKS.query)
 
 
 class Wrong(Attention):

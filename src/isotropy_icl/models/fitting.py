@@ -4,6 +4,7 @@ import copy
 import math
 import reprlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from operator import itemgetter
 
 import numpy as np
@@ -11,6 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.parameter import is_lazy
 from tqdm import tqdm
 
 from isotropy_icl._checks import flag, real_number, whole_number
@@ -35,7 +37,8 @@ def train(
     """Train ``model`` in place, on its own device, by AdamW on the query's cross-entropy.
 
     It returns the ``loss`` and ``accuracy`` of each ``step``. If the loss stops being finite,
-    the model gets its old weights back and an error says so.
+    the model gets its old weights back and an error says so. A part that you froze, or put in
+    evaluation mode, keeps its running statistics. Updates of 16-bit weights add up in float32.
 
     :param model: a module that takes :class:`Tasks` and returns ``[task, class]`` logits, such
         as your own or one from :func:`load_transformer`.
@@ -53,7 +56,8 @@ def train(
     >>> bool(history.accuracy.tail(10).mean() > 0.8)
     True
     """
-    weights = _weights(model)
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model must be a torch.nn.Module, not {reprlib.repr(model)}.")
     steps, batch_size = whole_number("steps", steps), whole_number("batch_size", batch_size)
     learning_rate = real_number("learning_rate", learning_rate, above=True)
     weight_decay = real_number("weight_decay", weight_decay)
@@ -61,17 +65,24 @@ def train(
         raise InputError(f"{learning_rate=:g} and {weight_decay=:g} must each be at most 1e15.")
     random = np.random.default_rng(whole_number("seed", seed, 0))
     batches = _batches(tasks if callable(tasks) else as_tasks(tasks), batch_size, random)
-    optimiser = torch.optim.AdamW(weights, learning_rate, weight_decay=weight_decay)
-    start = copy.deepcopy(model.state_dict())
-    gpus = {weight.get_device() for weight in weights if weight.is_cuda}
+    gpus = {weight.device.index or 0 for weight in model.parameters() if weight.is_cuda}
     history: list[tuple[float, float]] = []
     bar = tqdm(total=steps, desc="Training", unit="step", disable=not flag("progress", progress))
-    with bar, torch.random.fork_rng(gpus), in_mode(model, training=True):
+    with bar, torch.random.fork_rng(gpus), _in_training(model):
         on_gpus = [torch.cuda.default_generators[index] for index in gpus]
         for generator in [torch.default_generator, *on_gpus]:
             generator.manual_seed(int(random.integers(2**32)))
+        if any(map(is_lazy, model.state_dict().values())):  # a first call gives them a shape
+            with in_mode(model, training=False):
+                model(suited_to(model, next(batches)))
+        weights, start = _weights(model), copy.deepcopy(model.state_dict())
+        # In 16 bits, a small step rounds to nothing. Other weights are their own sums.
+        sums = [w.detach().float() if w.element_size() < 4 else w for w in weights]
+        optimiser = torch.optim.AdamW(sums, learning_rate, weight_decay=weight_decay)
         for step in range(1, steps + 1):
-            history.append(_step(model, optimiser, suited_to(model, next(batches))))
+            loss, accuracy = _loss_and_accuracy(model, suited_to(model, next(batches)))
+            _update(weights, optimiser, loss)
+            history.append((loss.item(), accuracy))
             # A step's loss comes before its update, so the last update needs a look of its own.
             spoilt = step == steps and not all(weight.isfinite().all() for weight in weights)
             if spoilt or not math.isfinite(history[-1][0]):
@@ -82,17 +93,31 @@ def train(
                     f"Lower learning_rate, which is {learning_rate:g}, or see that the model gives "
                     "every class a finite logit."
                 )
-            loss, accuracy = np.mean(history[-50:], axis=0)
-            bar.set_postfix(loss=f"{loss:.3f}", accuracy=f"{accuracy:.3f}", refresh=False)
+            recent = np.mean(history[-50:], axis=0)
+            bar.set_postfix(loss=f"{recent[0]:.3f}", accuracy=f"{recent[1]:.3f}", refresh=False)
             bar.update()
     table = pd.DataFrame(history, range(1, steps + 1), ["loss", "accuracy"])
     return table.reset_index(names="step")
 
 
+@contextmanager
+def _in_training(model: nn.Module) -> Iterator[None]:
+    """Training mode, but for the parts that the caller has set apart."""
+    # A whole model in evaluation mode, as one is after loading, singles nothing out.
+    apart = [part for part in model.modules() if model.training and not part.training]
+    for part in model.modules():
+        if {weight.requires_grad for weight in part.parameters()} == {False}:
+            apart += [norm for norm in part.modules() if hasattr(norm, "running_mean")]
+    with in_mode(model, training=True):
+        for part in apart:
+            part.training = False
+        yield
+
+
 def _weights(model: nn.Module) -> list[nn.Parameter]:
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model must be a torch.nn.Module, not {reprlib.repr(model)}.")
-    weights = [p for p in model.parameters() if p.requires_grad and not p.is_inference()]
+    weights = [
+        p for p in model.parameters() if p.requires_grad and not (is_lazy(p) or p.is_inference())
+    ]
     if not weights:
         raise InputError(
             f"The model {type(model).__name__} has no parameter to train. Each must require a "
@@ -104,29 +129,42 @@ def _weights(model: nn.Module) -> list[nn.Parameter]:
 def _batches(
     tasks: Tasks | Callable[[int], Tasks], size: int, random: np.random.Generator
 ) -> Iterator[Tasks]:
+    """Copies, since a model may work in place."""
     while True:
         if isinstance(tasks, Tasks):
             rows = random.choice(len(tasks), min(size, len(tasks)), replace=False)
             yield changed(tasks, itemgetter(torch.from_numpy(rows)))
         else:
             # Far above the seeds that people type, so no test set is trained on.
-            yield as_tasks(tasks(int(random.integers(2**31, 2**32))))
+            yield changed(as_tasks(tasks(int(random.integers(2**31, 2**32)))), torch.clone)
 
 
-def _step(model: nn.Module, optimiser: torch.optim.Optimizer, tasks: Tasks) -> tuple[float, float]:
-    logits, shape = model(tasks), (len(tasks), tasks.n_classes)
+def _loss_and_accuracy(model: nn.Module, tasks: Tasks) -> tuple[Tensor, float]:
+    labels, shape = tasks.query_label.clone(), (len(tasks), tasks.n_classes)
+    logits = model(tasks)
     if not (isinstance(logits, Tensor) and logits.shape == shape and logits.requires_grad):
         found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits)
         raise InputError(
             f"The model must return logits of shape {shape} that depend on its parameters, "
             f"but returned {found}."
         )
+    labels = labels.to(logits.device)
     with torch_defaults():
-        labels = tasks.query_label.to(logits.device)
-        loss = F.cross_entropy(logits, labels)
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
+        loss = F.cross_entropy(logits.float() if logits.element_size() < 4 else logits, labels)
+    return loss, (logits.argmax(dim=1) == labels).float().mean().item()
+
+
+@torch_defaults()
+def _update(weights: list[nn.Parameter], optimiser: torch.optim.Optimizer, loss: Tensor) -> None:
+    sums = optimiser.param_groups[0]["params"]
+    short = [(own, wide) for own, wide in zip(weights, sums, strict=True) if own is not wide]
+    for weight in weights:
+        weight.grad = None  # only now, since a model's inner step may have left one
+    loss.backward()
+    for own, wide in short:
+        wide.grad = None if own.grad is None else own.grad.float()
+    optimiser.step()
+    for own, wide in short:
+        own.detach().copy_(wide)
     # Inside a caller's autocast, the next step would otherwise reuse the old weights.
     torch.clear_autocast_cache()
-    return loss.item(), (logits.argmax(dim=1) == labels).float().mean().item()
