@@ -78,6 +78,29 @@ def test_a_name_with_a_tilde_finds_its_folder(tiny, tmp_path, monkeypatch, name,
     np.testing.assert_array_equal(icl.LabelScorer(Path(name)).score(*PROMPT), expected)
 
 
+def test_the_fingerprint_sees_any_byte_of_the_model_and_nothing_beside_it(tmp_path):
+    weights, seen = bytearray(20_000_000), set()
+    for place in (0, 5000, 10_010_000, -1):
+        weights[place] = 1
+        (tmp_path / "model.safetensors").write_bytes(weights)
+        seen.add(fingerprint(str(tmp_path)))
+    (tmp_path / "log.txt").write_text("step 1")
+    assert len(seen) == 4 and fingerprint(str(tmp_path)) in seen
+    (tmp_path / "merges.txt").write_text("a b")
+    assert fingerprint(str(tmp_path)) not in seen
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "bloom"])
+def test_the_form_of_output_that_a_model_was_saved_with_changes_nothing(
+    tiny, tmp_path, architecture
+):
+    config = shutil.copytree(tiny(architecture), tmp_path / "mine") / "config.json"
+    form = {"return_dict": False, "output_attentions": True, "output_hidden_states": True}
+    config.write_text(json.dumps(json.loads(config.read_text()) | form))
+    expected = icl.LabelScorer(tiny(architecture)).score(*PROMPT)
+    np.testing.assert_allclose(icl.LabelScorer(config.parent).score(*PROMPT), expected, atol=1e-4)
+
+
 def test_a_token_added_without_resizing_is_named_only_where_it_is_used(tiny, folder):
     edit_tokenizer(folder, lambda tokenizer: tokenizer.add_tokens(["<tag>"]))
     scorer = icl.LabelScorer(folder)

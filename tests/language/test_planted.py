@@ -203,3 +203,5 @@ def test_the_shipped_design_and_what_verify_takes_from_it():
     assert {unit.dtype for unit in units if unit.model == settings.GPT2} == {"float32"}
     sample = EXPERIMENT.verify_sample([Record(unit, {}, {}, None, None) for unit in units])
     assert tuple(record.unit.model for record in sample) == settings.SMALL_MODELS
+    large = [Record(u, {}, {}, None, None) for u in units if u.model in settings.LARGE_MODELS]
+    assert tuple(r.unit.model for r in EXPERIMENT.verify_sample(large)) == settings.LARGE_MODELS

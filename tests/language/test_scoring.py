@@ -111,6 +111,20 @@ def test_models_that_cannot_be_packed_are_scored_plainly(tiny, architecture, cha
     assert len(passes) > 1
 
 
+def test_at_long_ropes_switch_each_token_is_scored_from_its_own_prefix(tiny):
+    prompt, labels = "herb -> plant\ncolt -> animal\nvine ->", [" plant", " plant food and more"]
+    encode = Plain(tiny()).encode
+    start = len(encode(prompt))
+    folder = tiny("phi3", rope_parameters=LONGROPE, original_max_position_embeddings=start + 1)
+    plain, scorer = Plain(folder), icl.LabelScorer(folder)
+    expected = [
+        sum(plain.log_probs(tokens[:i])[-1, tokens[i]] for i in range(start, len(tokens)))
+        for tokens in (encode(prompt + label) for label in labels)
+    ]
+    np.testing.assert_allclose(scorer.score(prompt, [""], labels)[0], expected, atol=1e-3)
+    np.testing.assert_allclose(scorer.score(prompt, [""], labels[:1])[0], expected[0], atol=1e-3)
+
+
 def test_chat_template_puts_the_query_in_the_reply(tiny):
     folder = tiny("llama", "pieces")
     scores = icl.LabelScorer(folder, chat_template=True).score(CONTEXT, QUERIES[:2], LABELS)

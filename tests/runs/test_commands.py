@@ -102,6 +102,14 @@ def test_verify_says_what_it_could_not_recompute(icl):
     assert "could not be recomputed" in icl("verify --strict")[0]
 
 
+def test_strict_verify_never_passes_on_checksums_alone(icl, toy, monkeypatch):
+    icl("run toy --results out --set seeds=0")
+    monkeypatch.setattr(type(toy), "verify_sample", lambda *_: [])
+    assert "1 were recomputed" in icl("verify --results out --strict")[1]
+    monkeypatch.setattr(type(toy), "revision", toy.revision + 1)
+    assert "1 records could not be recomputed" in icl("verify --results out --strict")[0]
+
+
 def test_copy_takes_the_finished_units_of_the_profile_and_nothing_else(icl):
     icl('run toy --set faults={"1":"bug"}')
     icl("run toy --set steps=2")

@@ -7,6 +7,8 @@ from pathlib import Path
 from isotropy_icl.errors import InputError
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin")
+# With the weights, these decide the scores. A training log or a README beside them does not.
+_SETTINGS = (".json", ".jinja", ".model", ".tiktoken", "merges.txt", "vocab.txt")
 
 
 def locate(name: str) -> str:
@@ -26,13 +28,10 @@ def fingerprint(name: str) -> str | None:
     digest = hashlib.sha256()
     try:
         for path in sorted(Path(locate(name)).iterdir()):
-            if path.is_file() and path.suffix in (*WEIGHT_SUFFIXES, ".json", ".model", ".jinja"):
-                # Weights run to gigabytes, so read a thousand blocks spread over each file.
-                size, block = path.stat().st_size, 4096
+            if path.is_file() and path.name.endswith(WEIGHT_SUFFIXES + _SETTINGS):
                 with path.open("rb") as file:
-                    for start in range(0, size, max(block, size // 1000)):
-                        file.seek(start)
-                        digest.update(file.read(block))
+                    while block := file.read(2**20):
+                        digest.update(block)
     except OSError as error:
         raise InputError(f"Cannot read the model folder {name!r}: {error}.") from None
     return digest.hexdigest()[:16]
@@ -40,4 +39,6 @@ def fingerprint(name: str) -> str | None:
 
 def require_unchanged(name: str, planned: str | None) -> None:
     if fingerprint(name) != planned:
-        raise InputError(f"The model folder {name!r} is missing here, or has changed.")
+        raise InputError(
+            f"The model folder {name!r} is missing here, or its fingerprint has changed."
+        )

@@ -1,5 +1,6 @@
 """Running a model on a tree of prompts, so that a shared beginning is computed once."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -95,12 +96,14 @@ class Runner:
         config = model.config
         self.batch_tokens = _BATCH_TOKENS[model.device.type]
         self.packed_length = self._tokens_run = 0
+        # Long rope turns every token at other frequencies once a prompt is longer than this.
+        rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+        is_long = rope.get("rope_type") == "longrope"
+        self._switch = rope["original_max_position_embeddings"] if is_long else math.inf
         if config.model_type in PACKABLE:
             # Past these lengths, masks or rotary frequencies depend on the prompt as a whole.
-            rope = getattr(config, "rope_parameters", None) or {}
-            limits = [config.max_position_embeddings, getattr(config, "sliding_window", None)]
-            if rope.get("rope_type") == "longrope":
-                limits.append(rope["original_max_position_embeddings"])
+            window = getattr(config, "sliding_window", None)
+            limits = [config.max_position_embeddings, window, self._switch]
             self.packed_length = min(limit for limit in limits if limit)
             self._last = speed_up(model)
 
@@ -180,7 +183,7 @@ class Runner:
 
     def _plain(self, tree: PromptTree) -> Values:
         values: Values = {}
-        # Deepest first: one pass also answers every node on its way.
+        # Deepest first: one pass also answers every node on its way, on its side of the switch.
         for leaf in sorted(tree.asked, key=lambda node: -tree.positions[node]):
             if leaf in values:
                 continue
@@ -188,7 +191,8 @@ class Runner:
             ids = torch.tensor([[tree.tokens[node] for node in path]], device=self.model.device)
             logits = plain_logits(self.model, **self._inputs(ids, [tree]))
             for position, node in enumerate(path):
-                if node in tree.asked and node not in values:
+                alike = (position < self._switch) == (len(path) <= self._switch)
+                if alike and node in tree.asked and node not in values:
                     asked = list(tree.asked[node])
                     found = logits[position].float().log_softmax(-1)[asked].tolist()
                     values[node] = dict(zip(asked, found, strict=True))

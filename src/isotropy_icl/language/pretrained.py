@@ -14,7 +14,7 @@ from isotropy_icl._devices import Device, resolve_device
 from isotropy_icl._torch import torch_defaults
 from isotropy_icl.errors import IclError, InputError, unknown_name
 from isotropy_icl.language import kernels
-from isotropy_icl.language.folders import WEIGHT_SUFFIXES, fingerprint, is_folder, locate
+from isotropy_icl.language.folders import WEIGHT_SUFFIXES, is_folder, locate
 from isotropy_icl.language.forward import plain_logits
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -82,6 +82,9 @@ def load_model(name: str, config: Any, dtype: str, device: torch.device) -> Any:
             "they would be random. Choose a checkpoint of a whole causal language model."
         )
     model = model.to(device).eval().requires_grad_(False)
+    for part in model.modules():
+        if isinstance(part, transformers.PreTrainedModel):
+            part.config.return_dict = True  # whatever it was saved with
     # Not every architecture declares that it looks ahead, so change a later token and see.
     first, second = (plain_logits(model, input_ids=torch.tensor([[3, t]]))[0] for t in (4, 5))
     if (first - second).abs().max() > torch.finfo(model.dtype).eps ** 0.5 * first.abs().max():
@@ -97,9 +100,9 @@ def context_window(config: Any) -> int | None:
 
 
 def revision(name: str) -> str | None:
-    """A loaded model's commit on Hugging Face, or its folder's fingerprint."""
+    """A loaded model's commit on Hugging Face. A folder has none."""
     if is_folder(name):
-        return fingerprint(name)
+        return None
     config = transformers.utils.cached_file(name, "config.json", local_files_only=True)
     return Path(config).parent.name if config else None
 

@@ -1,6 +1,6 @@
 """Checking records: the checksums of all, and a recomputation of a sample."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,9 +83,13 @@ def verify(
             report.problems.append(str(error))
             say(f"FAILED   {error}")
     report.n_checked += len(files)
-    everything = everything or not records
-    sample = records if everything else use_records(experiment.verify_sample, records)
+    sample: Sequence[Record[Any]] = records
+    if records and not everything:
+        sample = use_records(experiment.verify_sample, records) or records[:1]
     say(f"{name}: read {len(files)} records against their checksums, recomputing {len(sample)}")
+    if files and not records:
+        report.n_skipped += len(files)
+        say(f"skipped  {name}: no sound record is of this version's revision.")
     for record in sample:
         label = f"{name} {experiment.label(record.unit)}"
         try:

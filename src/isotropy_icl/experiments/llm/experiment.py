@@ -86,7 +86,9 @@ class Llm(Experiment[LlmSettings, LlmUnit]):
             if data["classes"]:
                 words = _labelled(unit, context.inputs, data["classes"])
                 data["patterns"] = _outcomes(unit, words, model, context)
-        return Result(data, precision=model.dtype, model_revision=model.revision)
+        return Result(
+            data, precision=model.dtype, model_revision=unit.fingerprint or model.revision
+        )
 
     def verify(self, record: Record[LlmUnit], context: Context) -> Iterator[Comparison]:
         unit, data = record.unit, record.data

@@ -70,7 +70,9 @@ class Planted(Experiment[PlantedSettings, PlantedUnit]):
             if context.save_due():
                 context.save(State({}, {"predicted": predicted}))
         data = {"predicted": predicted, **_count_right(unit, predicted)}
-        return Result(data, precision=model.dtype, model_revision=model.revision)
+        return Result(
+            data, precision=model.dtype, model_revision=unit.fingerprint or model.revision
+        )
 
     def verify(self, record: Record[PlantedUnit], context: Context) -> Iterator[Comparison]:
         unit, predicted = record.unit, record.data["predicted"]
@@ -83,9 +85,9 @@ class Planted(Experiment[PlantedSettings, PlantedUnit]):
         yield Comparison("logit of the model's choices", 0, shortfall.max(), _ROUNDING[unit.dtype])
 
     def verify_sample(self, records: Sequence[Record[PlantedUnit]]) -> list[Record[PlantedUnit]]:
-        """One cell a model, but for the two shipped ones that take gigabytes to fetch."""
+        """One cell a model. The two shipped ones that take gigabytes to fetch only if alone."""
         small = [record for record in records if record.unit.model not in LARGE_MODELS]
-        return list({record.unit.model: record for record in small}.values())
+        return list({record.unit.model: record for record in small or records}.values())
 
     def table(self, records: Sequence[Record[PlantedUnit]]) -> pd.DataFrame:
         return tables.cell_table(records)
