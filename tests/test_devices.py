@@ -1,9 +1,13 @@
+import os
+import tempfile
+from types import SimpleNamespace
+
 import psutil
 import pytest
 import torch
 
 from isotropy_icl import _devices
-from isotropy_icl._devices import nth_device, require_memory, resolve_device
+from isotropy_icl._devices import require_memory, resolve_device
 from isotropy_icl.errors import InputError
 
 
@@ -19,10 +23,74 @@ def test_a_gpu_whose_driver_is_too_old_is_refused_with_the_cause(monkeypatch):
         resolve_device("cuda")
 
 
-def test_workers_take_the_gpus_in_turn_unless_one_is_named(monkeypatch):
-    monkeypatch.setattr(_devices, "usable_gpus", lambda: 2)
-    assert [nth_device("auto", n) for n in range(3)] == ["cuda:0", "cuda:1", "cuda:0"]
-    assert [nth_device(name, 2) for name in ("cuda:1", "cpu")] == ["cuda:1", "cpu"]
+@pytest.fixture
+def install(monkeypatch):
+    """Makes these GPUs visible, as {name: capability}, to a PyTorch built for CUDA 13."""
+
+    def make(gpus, built="sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"):
+        names = list(gpus)
+        answers = {
+            "init": lambda: None,
+            "is_available": lambda: True,
+            "device_count": lambda: len(gpus),
+            "get_arch_list": built.split,
+            "get_device_name": names.__getitem__,
+            "get_device_capability": lambda index: gpus[names[index]],
+            "get_device_properties": lambda index: SimpleNamespace(uuid=names[index]),
+        }
+        for name, answer in answers.items():
+            monkeypatch.setattr(torch.cuda, name, answer)
+
+    return make
+
+
+def test_a_gpu_without_kernels_is_passed_over_or_refused_with_the_cause(install):
+    install({"V100": (7, 0)})
+    assert resolve_device("auto").type == "cpu"
+    with pytest.raises(InputError, match=r"no kernels for the V100 \(sm_70\), only for sm_75"):
+        resolve_device("cuda")
+    gpus = {"GTX 1080": (6, 1), "T4": (7, 5), "L4": (8, 9), "B300": (10, 3), "future": (13, 0)}
+    install(gpus)
+    assert _devices.usable_gpus() == [1, 2, 3] and str(resolve_device("auto")) == "cuda:1"
+    with pytest.raises(InputError, match="GTX 1080"):
+        resolve_device("cuda:0")
+    install(gpus, built="sm_60 sm_90 compute_90")
+    assert _devices.usable_gpus() == [0, 3, 4]
+
+
+def test_the_workers_of_two_jobs_on_one_node_each_get_a_gpu(install, monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+    def start_worker(job):
+        install({f"{job}{n}": (8, 0) for n in range(4)})
+        return _devices._claim_gpu.__wrapped__()
+
+    workers = [start_worker(job) for job in "abababab" + "aa"]
+    assert [index for index, _ in workers] == [0, 0, 1, 1, 2, 2, 3, 3, 0, 1]
+    workers[5][1].release()  # as when that worker dies
+    assert start_worker("b")[0] == 2
+    assert [_devices.claim_device(name) for name in ("cuda:3", "cpu")] == ["cuda:3", "cpu"]
+
+
+V2 = {"job/memory.max": "4096", "job/step/memory.max": "max", "job/cpu.max": "150000 100000"}
+V1 = {"memory/job/memory.limit_in_bytes": "4096", "memory/memory.limit_in_bytes": str(2**63)}
+V1 |= {"cpu,cpuacct/cpu.cfs_quota_us": "2000", "cpu,cpuacct/cpu.cfs_period_us": "1000"}
+V1 |= {"cpu,cpuacct/job/cpu.cfs_quota_us": "-1", "cpu,cpuacct/job/cpu.cfs_period_us": "1000"}
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [("0::/job/step", V2), ("4:memory:/job/step\n2:cpu,cpuacct:/job\n0::/", V1)],
+    ids=["v2", "v1"],
+)
+def test_the_limits_of_an_enclosing_cgroup_count(monkeypatch, tmp_path, own, files):
+    for name, text in (files | {"own": own, "other/memory.max": "1"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(_devices, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(_devices, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert (_devices.free_memory(torch.device("cpu")), _devices.usable_cores()) == (4096, 2)
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux enforces ulimit -v")

@@ -5,11 +5,15 @@ import os
 import platform
 import re
 import subprocess
+import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
 import torch
+from filelock import BaseFileLock, FileLock, Timeout
 
 from isotropy_icl.errors import InputError
 
@@ -21,44 +25,85 @@ ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
 )
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-_CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
-def usable_gpus() -> int:
-    """``device_count`` alone also counts a GPU whose driver is too old for this PyTorch."""
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+def usable_gpus() -> list[int]:
+    """The visible GPUs for which this PyTorch has both a driver and kernels."""
+    n_visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [index for index in range(n_visible) if _has_kernels(index)]
+
+
+def _has_kernels(index: int) -> bool:
+    """Machine code (sm) runs on later GPUs of its own generation, and PTX (compute) on all."""
+    major, minor = torch.cuda.get_device_capability(index)
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    return not built or any(  # a build for AMD lists neither
+        (int(x), int(y)) <= (major, minor) and (kind == "compute" or int(x) == major)
+        for kind, x, y in built
+    )
 
 
 def resolve_device(device: Device) -> torch.device:
-    """``auto`` is CUDA where there is one. Asking for CUDA never falls back to the CPU."""
+    """``auto`` is CUDA where that would work. Asking for CUDA never falls back to the CPU."""
     name = str(device)
-    if name == "auto":
-        name = "cuda" if usable_gpus() else "cpu"
-    if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", name):
         raise InputError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N.")
-    resolved = torch.device(name)
-    if resolved.type == "cuda" and (resolved.index or 0) >= usable_gpus():
+    usable = [] if name == "cpu" else usable_gpus()
+    if name in ("auto", "cuda") and usable:
+        return torch.device("cuda" if 0 in usable else f"cuda:{usable[0]}")
+    resolved = torch.device("cpu" if name == "auto" else name)
+    if resolved.type == "cuda" and resolved.index not in usable:
         raise InputError(
             f"Device {name!r} was asked for, but PyTorch {torch.__version__} can use "
-            f"{usable_gpus()} CUDA devices. {_why_no_cuda()}Use 'cpu' or 'auto', or a GPU with a "
-            "CUDA build of PyTorch that suits its driver."
+            f"{len(usable)} CUDA devices. {_why_not(resolved.index or 0)}Use 'cpu' or 'auto', or "
+            "a CUDA build of PyTorch that suits the GPU and its driver."
         )
     return resolved
 
 
-def _why_no_cuda() -> str:
+def _why_not(index: int) -> str:
     try:
         torch.cuda.init()
     except (AssertionError, RuntimeError) as error:
         return f"It says: {str(error).strip().rstrip('.')}. "
-    return ""
+    if index >= torch.cuda.device_count():
+        return ""
+    major, minor = torch.cuda.get_device_capability(index)
+    return (
+        f"It has no kernels for the {torch.cuda.get_device_name(index)} (sm_{major}{minor}), "
+        f"only for {', '.join(torch.cuda.get_arch_list())}. "
+    )
 
 
-def nth_device(device: Device, n: int) -> str:
-    """The device of a machine's n-th worker. Plain ``cuda`` deals out the GPUs in turn."""
-    resolved = resolve_device(device)
-    return f"cuda:{n % usable_gpus()}" if str(resolved) == "cuda" else str(resolved)
+def claim_device(device: Device) -> str:
+    """A worker's device. Plain ``cuda`` is the GPU in its sight that the fewest workers hold."""
+    name = str(resolve_device(device))
+    return f"cuda:{_claim_gpu()[0]}" if name == "cuda" and len(usable_gpus()) > 1 else name
+
+
+@cache  # the lock is held, and a loaded model stays where it is, until the process ends
+def _claim_gpu() -> tuple[int, BaseFileLock]:
+    turn = 0
+    while True:
+        for index in usable_gpus():
+            # By UUID, since each Slurm job on a node numbers its own GPUs from 0.
+            name = f"isotropy-icl-{os.getuid()}-{torch.cuda.get_device_properties(index).uuid}"
+            lock = FileLock(Path(tempfile.gettempdir(), f"{name}-{turn}.lock"), thread_local=False)
+            with suppress(Timeout):
+                lock.acquire(blocking=False)
+                return index, lock
+        turn += 1
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's control group and its ancestors, any of which may hold a limit."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):  # version 2, or version 1
+            own = Path(path.lstrip("/"))
+            yield from (_CGROUP_ROOT / controllers / group for group in (own, *own.parents))
 
 
 def free_memory(device: torch.device) -> int:
@@ -66,8 +111,10 @@ def free_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):
-        free = min(free, int(_CONTAINER_LIMIT.read_text()))
+    for group in _cgroups("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                free = min(free, int((group / name).read_text()))
     return free
 
 
@@ -96,9 +143,11 @@ def require_memory(n_bytes: float, request: str, device: Device = "cpu") -> None
 def usable_cores() -> int:
     """The cores that this process may use, which a container or Slurm may limit."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with suppress(OSError, ValueError):
-        quota, period = map(int, _CONTAINER_QUOTA.read_text().split())
-        return min(cores or 1, math.ceil(quota / period))
+    for group in _cgroups("cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):
+                quota, period = map(int, " ".join((group / n).read_text() for n in names).split())
+                cores = min(cores or 1, math.ceil(quota / period)) if quota > 0 else cores
     return cores or 1
 
 

@@ -12,7 +12,6 @@ from distributed import LocalCluster
 from isotropy_icl import _devices
 from isotropy_icl.errors import IclError, InputError
 from isotropy_icl.runs import job
-from isotropy_icl.runs.cluster import number_by_host
 from isotropy_icl.runs.runner import run
 
 
@@ -100,27 +99,15 @@ def test_paused_workers_are_reported_and_end_the_run(
     assert bool(walks.store.started()) == (when == "in a unit")
 
 
-def test_each_hosts_workers_are_numbered_and_keep_their_numbers():
-    def workers(*addresses):
-        return {address: {"host": address[0]} for address in addresses}
-
-    places = number_by_host(workers("a1", "b1", "a2", "a3"), {})
-    assert places == {"a1": 0, "a2": 1, "a3": 2, "b1": 0}
-    assert number_by_host(workers("a0", "a1", "a3"), places) == {"a0": 1, "a1": 0, "a3": 2}
-
-
-def test_a_hosts_workers_take_different_gpus(plan, monkeypatch):
-    taken = set()
-
-    def compute(given, send):
-        taken.add(given.device)
-        return job.Failure(given.key)
-
-    monkeypatch.setattr(_devices, "usable_gpus", lambda: 2)
-    monkeypatch.setattr(job, "compute_job", compute)
-    with cluster(n_workers=2, processes=False) as workers, pytest.raises(IclError, match="failed"):
-        run(plan(seeds=range(20)), "cuda", scheduler=workers.scheduler_address)
-    assert taken == {"cuda:0", "cuda:1"}
+def test_a_worker_computes_on_the_gpu_that_it_claims(plan, monkeypatch):
+    monkeypatch.setattr(_devices, "usable_gpus", lambda: [0, 1])
+    monkeypatch.setattr(_devices, "_claim_gpu", lambda: (1, None))
+    monkeypatch.setattr(job, "compute_job", lambda given, send: job.Failure(f"On {given.device}"))
+    with (
+        cluster(n_workers=1, processes=False) as workers,
+        pytest.raises(IclError, match="On cuda:1"),
+    ):
+        run(plan(seeds=0), "cuda", scheduler=workers.scheduler_address)
 
 
 def test_no_scheduler_at_the_address(plan):

@@ -6,7 +6,6 @@ worker's task resumes the unit, and a cluster whose client is gone soon falls id
 """
 
 import asyncio
-import itertools
 import logging
 import pickle
 import time
@@ -45,16 +44,6 @@ def _paused(workers: dict[str, Any]) -> set[str]:
     return {address for address, worker in workers.items() if worker["status"] == "paused"}
 
 
-def number_by_host(workers: dict[str, Any], before: dict[str, int]) -> dict[str, int]:
-    """Number each host's workers from 0. A worker keeps its number, and so its loaded model."""
-    places = {address: place for address, place in before.items() if address in workers}
-    for address in sorted(workers.keys() - places.keys()):
-        host = workers[address]["host"]
-        taken = {place for other, place in places.items() if workers[other]["host"] == host}
-        places[address] = next(place for place in itertools.count() if place not in taken)
-    return places
-
-
 class ClusterWorkers:
     def __init__(
         self, address: str, device: str, memory: float, say: Callable[[str], None]
@@ -63,7 +52,6 @@ class ClusterWorkers:
         self._jobs: dict[Future, Job] = {}
         self._done: SimpleQueue[Future] = SimpleQueue()
         self._workers: dict[str, Any] | None = None  # as the scheduler last described them
-        self._places: dict[str, int] = {}
         self._moving = time.monotonic()
         # Our messages say what went wrong. Dask's would add pages of tracebacks.
         logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
@@ -141,7 +129,6 @@ class ClusterWorkers:
                 f"have paused for lack of memory. {_MORE_MEMORY} Finished units and saved states "
                 "are kept."
             )
-        self._places = number_by_host(workers, self._places)
         return workers
 
     def has_room(self) -> bool:
@@ -154,9 +141,7 @@ class ClusterWorkers:
             # Data sent with the task outlives a killed worker. Scattered data would not.
             warnings.filterwarnings("ignore", "Sending large graph")
             try:
-                future = self._client.submit(
-                    compute_slice, pickle.dumps(job), self._places, key=name
-                )
+                future = self._client.submit(compute_slice, pickle.dumps(job), key=name)
             except Exception:
                 self._watch()
                 raise

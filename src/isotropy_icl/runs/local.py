@@ -11,7 +11,6 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -20,7 +19,6 @@ import torch
 from isotropy_icl._devices import (
     ONE_THREAD,
     free_memory,
-    nth_device,
     resolve_device,
     usable_cores,
     usable_gpus,
@@ -39,7 +37,7 @@ _START = (
 def busy_workers(n_units: int, device: str) -> int:
     """How many workers it takes to fill the GPUs, or else the cores."""
     name = str(resolve_device(device))
-    places = usable_cores() if name == "cpu" else usable_gpus() if name == "cuda" else 1
+    places = usable_cores() if name == "cpu" else len(usable_gpus()) if name == "cuda" else 1
     return max(1, min(places, n_units))
 
 
@@ -68,7 +66,7 @@ class LocalWorkers:
         pipe = self._processes[slot].stdin
         assert pipe
         with suppress(OSError):  # a dead worker is reported by its listener
-            write_message(pipe, replace(job, device=nth_device(self.device, slot)))
+            write_message(pipe, job)
 
     def _start(self, slot: int) -> subprocess.Popen[bytes]:
         process = subprocess.Popen(

@@ -4,6 +4,7 @@ import os
 import pickle
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from queue import SimpleQueue
 from typing import IO, Any
@@ -42,10 +43,16 @@ def serve() -> None:
             os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
+    while True:
+        send(_compute(jobs.get(), send))
+
+
+def _compute(content: bytes, send: Callable[[Any], None]) -> Any:
+    from isotropy_icl._devices import claim_device
     from isotropy_icl.runs.job import compute_job
 
-    while True:
-        send(compute_job(pickle.loads(jobs.get()), send))
+    job = pickle.loads(content)
+    return compute_job(replace(job, device=claim_device(job.device)), send)
 
 
 class _Paused(BaseException):
@@ -56,18 +63,9 @@ class _Paused(BaseException):
 _ONE_AT_A_TIME = threading.Lock()
 
 
-def compute_slice(content: bytes, places: dict[str, int]) -> bytes:
-    """A Dask task: compute a job until it finishes or saves its state, and return that event.
-
-    ``places`` numbers the workers of each host, by address, so that they take different GPUs.
-    """
-    from distributed import get_worker
-
-    from isotropy_icl._devices import nth_device
-    from isotropy_icl.runs.job import Saved, compute_job
-
-    job = pickle.loads(content)
-    job = replace(job, device=nth_device(job.device, places.get(get_worker().address, 0)))
+def compute_slice(content: bytes) -> bytes:
+    """A Dask task: compute a job until it finishes or saves its state, and return that event."""
+    from isotropy_icl.runs.job import Saved
 
     def pause_when_saved(event: Any) -> None:
         if isinstance(event, Saved):
@@ -75,7 +73,7 @@ def compute_slice(content: bytes, places: dict[str, int]) -> bytes:
 
     with _ONE_AT_A_TIME:
         try:
-            return pickle.dumps(compute_job(job, pause_when_saved))
+            return pickle.dumps(_compute(content, pause_when_saved))
         except _Paused as paused:
             return pickle.dumps(paused.args[0])
 
