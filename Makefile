@@ -1,6 +1,8 @@
 PYTHON ?= python3
 PROFILE ?= recorded
 DEVICE ?= cuda
+# Where PyTorch comes from, if not PyPI: see book/manual/gpu.md.
+TORCH_INDEX ?=
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
@@ -32,9 +34,17 @@ lab: $(INSTALLED)
 
 install: $(INSTALLED)
 
+# The file names the index that it was installed from, so that giving another installs again.
+ifneq ($(filter-out $(shell cat $(INSTALLED) 2>/dev/null),$(TORCH_INDEX)),)
+.PHONY: $(INSTALLED)
+endif
+
 # pip would compile on one core. Like pip, pass over the files that are written for another Python.
 $(INSTALLED): requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
+ifneq ($(TORCH_INDEX),)
+	$(BIN)/pip install --no-compile --force-reinstall --index-url $(TORCH_INDEX) $(shell grep ^torch== requirements.txt)
+endif
 	$(BIN)/pip install --no-compile --requirement requirements.txt
 	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
-	touch $@
+	echo $(TORCH_INDEX) > $@

@@ -13,7 +13,6 @@ jobs:
       - uses: actions/checkout@v7
         with:
           persist-credentials: false
-          fetch-depth: 0 # a test reads the released notebooks from the history
       - uses: actions/setup-python@v7
         with:
           python-version: "3.11"

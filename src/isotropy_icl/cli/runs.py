@@ -50,7 +50,7 @@ CHAPTERS = {
     "linear": "softmax_transformers",
     "llm": "language_models",
     "planted": "planted",
-    "training_mix": "nearest_mean",
+    "training_mix": "what_attention_learns",
     "initialisation": "what_attention_learns",
 }
 
