@@ -95,7 +95,8 @@ class Runner:
         self.model = model
         config = model.config
         self.batch_tokens = _BATCH_TOKENS[model.device.type]
-        self.packed_length = self._tokens_run = 0
+        self.packed_length: float = 0
+        self._tokens_run = 0
         # Long rope turns every token at other frequencies once a prompt is longer than this.
         rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
         is_long = rope.get("rope_type") == "longrope"
