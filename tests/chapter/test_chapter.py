@@ -68,18 +68,18 @@ def test_zero_on_a_log_axis_becomes_an_upper_limit():
     np.testing.assert_allclose(limits.get_xydata(), [[2, 1 - 0.025**0.01]])
 
 
-def test_a_sweep_is_tidy_and_draws_a_seed_for_each_point_in_order(shown):
-    def error(rank, count, seed):
-        return icl.error_rate(
-            icl.spiked_spectrum(3, rank, 9), [count] * 3, 5, n_tasks=99, seed=seed
-        )
+def test_a_sweep_is_tidy_and_its_seeds_depend_on_the_point_and_the_parameter_alone(shown):
+    def drawn(rank, count, seed):
+        return seed
 
-    table = module.Chapter(namespace()).sweep(error, rank=[1, 2], count=[1, 4])
-    seeds = np.random.default_rng(0)
-    expected = [error(r, c, seeds.integers(2**32)) for r in (1, 2) for c in (1, 4)]
+    chapter, grid = module.Chapter(namespace()), {"rank": [1, 2], "count": [1, 4]}
+    table = chapter.sweep(drawn, **grid)
     assert table[["rank", "count"]].to_numpy().tolist() == [[1, 1], [1, 4], [2, 1], [2, 4]]
-    assert table.error.tolist() == pytest.approx([rate.value for rate in expected])
-    assert table.error_high.tolist() == pytest.approx([rate.high for rate in expected])
+    assert len({*table.drawn, chapter.seed(), chapter.seed(), chapter.seed("a")}) == 7
+    assert chapter.sweep(drawn, **grid).equals(table)
+    other = namespace(seed=1)
+    other["__annotations__"]["seed"] = int
+    assert set(module.Chapter(other).sweep(drawn, **grid).drawn).isdisjoint(table.drawn)
 
 
 def test_a_sweep_takes_several_rows_and_columns_from_a_point(shown):

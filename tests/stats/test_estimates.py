@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import isotropy_icl as icl
-from isotropy_icl.stats import Estimate, at_least, at_most, every, falls
+from isotropy_icl.stats import Estimate, agrees, at_least, at_most, every, falls
 
 HITS = np.random.default_rng(0).integers(0, 11, size=(6, 2, 3))
 
@@ -53,17 +53,45 @@ def test_a_share_covers_when_groups_differ_and_a_frequency_does_not():
 def test_a_check_quotes_the_worst_case_and_the_interval_that_decided():
     measured = Estimate(np.array([1.0, 2.9]), 0.1)
     low, high = stats.norm.interval(1 - 0.001 / 2, 2.9, 0.1)
-    undecided = at_most(measured, 3)
-    assert f"is 2.9 [{low:.3g}, {high:.3g}], and should be at most 3. Its interval" in undecided.why
+    undecided = at_most(measured, 3, "the ratio")
+    assert undecided.why == (
+        f"The ratio is 2.9 (99.9% interval {low:.3g} to {high:.3g}) in the worst of 2 cases. "
+        "A value above 3 would fail, and is not ruled out."
+    )
     assert every([at_most(measured, 9), undecided, at_least(measured, 0)]).why == undecided.why
-    assert "is 1 [" in (undecided & at_least(measured, 2)).why
-    assert "goes from 1 to 2" in falls([3, 1, 2, 0]).why
+    assert (undecided & at_least(measured, 2)).reading == "the value is 1"
+    assert agrees(1.1, 1, within=0.25).why.endswith("outside 0.75 to 1.25 would have failed.")
+    assert falls([3, 1, 2, 0]).reading == "the value goes from 1 to 2"
 
 
 def test_nothing_prints_as_minus_zero():
     assert f"{Estimate(-1e-5, 0.01):.3f}".startswith("0.000 [-0.020")
 
 
-def test_a_list_of_estimates_is_one_estimate():
-    parts = [Estimate.mean([1, 2, 4]), Estimate.mean([5, 6, 6, 9])]
-    assert [f"{Estimate.of(parts)[i]}" for i in (0, 1)] == [f"{part}" for part in parts]
+def test_a_list_of_any_estimates_keeps_each_interval():
+    tail = icl.pairwise_error([3, 2], 1, 1, 4)
+    parts = [Estimate.mean([1, 2, 4]), Estimate.frequency(0, 3), tail, 7]
+    expected = [parts[0].interval(), (0, 1 - 0.025 ** (1 / 3)), (tail.low, tail.high), (7, 7)]
+    table = pd.DataFrame(Estimate.of(parts).columns("y"))
+    for found in (Estimate.of(parts), Estimate.of([parts, parts])[1], Estimate.read(table, "y")):
+        np.testing.assert_allclose(np.transpose(found.interval()), expected)
+
+
+def test_rare_errors_are_seen_to_fall():
+    assert falls([icl.pairwise_error([size] * 3, 3, 3, 4) for size in (2, 3, 4, 5)]).passed
+
+
+def test_a_column_without_uncertainty_is_refused():
+    table = pd.DataFrame({"measured": [0.2], "low": [0.1], "high": [0.4], "predicted": [0.3]})
+    assert f"{Estimate.read(table, 'measured')[0]}" == "0.2 [0.1, 0.4]"
+    with pytest.raises(icl.InputError, match="'predicted' has no uncertainty"):
+        Estimate.read(table, "predicted")
+
+
+@pytest.mark.parametrize("n", [3, 30])
+def test_a_difference_of_rates_covers_whatever_the_rates(n):
+    hits = np.arange(n + 1)
+    low, high = (Estimate.frequency(hits[:, None], n) - Estimate.frequency(hits, n)).interval()
+    for first, second in np.random.default_rng(0).beta(0.5, 0.5, size=(50, 2)):
+        chance = np.outer(stats.binom.pmf(hits, n, first), stats.binom.pmf(hits, n, second))
+        assert chance[(low <= first - second) & (first - second <= high)].sum() >= 0.95
