@@ -1,50 +1,63 @@
 # A name under notebooks/ is a notebook. Any other is a page in book/.
+# Search finds a chapter by the appendices in brackets after its title.
 format: jb-book
 root: index
 parts:
   - caption: The main results
     chapters:
+      - file: notebooks/summary
       - file: notebooks/setting
+        title: The setting (A, C.1)
       - file: notebooks/theorem_5
+        title: Theorem 5, isotropy (H)
       - file: notebooks/theorem_6
-      - file: notebooks/error_exponents
+        title: Theorem 6, imbalance (I)
   - caption: The proofs
     chapters:
       - file: notebooks/implicit_bias
+        title: Implicit bias (E)
       - file: notebooks/haar_concentration
+        title: Random rotations (F)
       - file: notebooks/inside_max_margin
+        title: The max-margin solution (G)
+      - file: notebooks/error_exponents
+        title: How fast error falls (H.1)
       - file: notebooks/sample_complexity
+        title: How many examples (D, H.1)
   - caption: The experiments
     chapters:
       - file: notebooks/softmax_transformers
+        title: Softmax transformers (J.1)
       - file: notebooks/what_attention_learns
+        title: What attention learns (J.1.2)
       - file: notebooks/language_models
+        title: Language models (J.2)
       - file: notebooks/planted
-  - caption: Going further
-    chapters:
       - file: notebooks/real_embeddings
-      - file: related-work
-  - caption: Verdicts
+  - caption: Reference
     chapters:
       - file: claims
       - file: corrections
-  - caption: Manual
-    chapters:
-      - file: manual/notebooks
-      - file: manual/runs
-      - file: manual/gpu
-      - file: manual/checkpoints
-      - file: manual/own-models
-      - file: manual/own-model-and-words
-      - file: manual/planted
-      - file: manual/own-embeddings
-      - file: manual/command-line
-      - file: manual/library
-      - file: manual/toolkit
-      - file: manual/records
-      - file: manual/limits
-      - file: manual/benchmarks
-      - file: manual/ci
-      - file: manual/add-a-chapter
-      - file: manual/source-map
+      - file: glossary
+      - file: related-work
+        title: Related work (B, C)
       - file: status
+      - file: manual/index
+        sections:
+          - file: manual/notebooks
+          - file: manual/own-embeddings
+          - file: manual/own-models
+          - file: manual/own-model-and-words
+          - file: manual/planted
+          - file: manual/checkpoints
+          - file: manual/runs
+          - file: manual/gpu
+          - file: manual/ci
+          - file: manual/command-line
+          - file: manual/library
+          - file: manual/toolkit
+          - file: manual/records
+          - file: manual/limits
+          - file: manual/benchmarks
+          - file: manual/add-a-chapter
+          - file: manual/source-map

@@ -3,52 +3,54 @@
 import os
 import subprocess
 import sys
+import sysconfig
+import venv
 
 import pytest
 
 import isotropy_icl as icl
 from isotropy_icl._project import shipped_root
+from isotropy_icl.site.download import write_archive
 from isotropy_icl.site.sources import source_files
 
 ROOT = shipped_root()
 
 
-def python(*arguments, **options):
-    finished = subprocess.run(
-        [sys.executable, *arguments], capture_output=True, text=True, **options
-    )
+def python(*arguments, program=sys.executable, **options):
+    finished = subprocess.run([program, *arguments], capture_output=True, text=True, **options)
     assert finished.returncode == 0, finished.stderr
     return finished.stdout
 
 
-def install(source, folder):
-    python("-m", "pip", "install", "--no-deps", "--target", folder, source)
-    return folder / "isotropy_icl"
+@pytest.mark.book
+def test_a_site_offers_what_installs_runs_its_downloads_and_builds_it_again(tmp_path):
+    """The new environment borrows this one's other packages, which would take minutes to fetch."""
+    write_archive(ROOT, tmp_path / "isotropy-icl.zip")
+    venv.create(tmp_path / "où", symlinks=True)
+    fresh = tmp_path / "où/bin/python"
+    (packages,) = (tmp_path / "où").glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    elsewhere = {"cwd": tmp_path, "env": environment | {"ISOTROPY_ICL_REPOSITORY": ""}}
 
+    def install(archive):
+        python("-m", "pip", "--python", fresh, "install", "--no-deps", "-I", archive, **elsewhere)
 
-def test_a_wheel_builds_the_book_from_any_folder(tmp_path):
-    python("-m", "build", "--outdir", tmp_path, ROOT)  # through the source distribution
-    package = install(next(tmp_path.glob("*.whl")), tmp_path / "où installé")
+    install("./isotropy-icl.zip")
+    bundled = packages / "isotropy_icl/_bundled"
     for path in [*source_files(ROOT), *(ROOT / "results").glob("[!.]*/**/*.*")]:
-        assert (package / "_bundled" / path.relative_to(ROOT)).read_bytes() == path.read_bytes()
-    assert not (package / "_bundled/results/.work").exists()  # left by `copy --to results`
-
-    elsewhere = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(package.parent)}}
-    found = python(
-        "-c", "from isotropy_icl import _project as p; print(p.shipped_root())", **elsewhere
-    )
-    assert found.strip() == str(package / "_bundled")
+        assert (bundled / path.relative_to(ROOT)).read_bytes() == path.read_bytes()
     options = ["--only", "setting", "--profile", "smoke", "--out", "mon été"]
-    python("-m", "isotropy_icl", "build", *options, **elsewhere)
-    assert "Definition 1" in (tmp_path / "mon été/html/notebooks/setting.html").read_text()
+    python("-m", "isotropy_icl", "build", *options, program=fresh, **elsewhere)
+    site = tmp_path / "mon été/html"
+    assert "smoke run" in (site / "notebooks/setting.html").read_text()
 
-
-def test_a_git_url_carries_the_data(tmp_path):
-    if not (ROOT / ".git").exists():
-        pytest.skip("not a git checkout")
-    package = install(f"git+{ROOT.as_uri()}", tmp_path)
-    for pattern in ["_bundled/notebooks/*.py", "_bundled/results/*/*", "language/**/*.csv"]:
-        assert list(package.glob(pattern)), pattern
+    install(site / "downloads/isotropy-icl.zip")
+    assert list(packages.glob("isotropy_icl/language/**/*.csv"))
+    download = site / "downloads/setting.ipynb"
+    assert "pip install ./isotropy-icl.zip" in download.read_text()
+    python("-m", "papermill", download, "ran.ipynb", program=fresh, **elsewhere)
+    assert "image/png" in (tmp_path / "ran.ipynb").read_text()
 
 
 @pytest.mark.parametrize("option", ["--help", "--version"])

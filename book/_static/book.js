@@ -9,24 +9,33 @@ document.addEventListener("DOMContentLoaded", () => {
     if (!chosen || chosen.pathname.replace(/\.html$/, "") !== location.pathname.replace(/\.html$/, "")) return;
     chosen.setAttribute("aria-current", "true");
     chosen.parentElement.insertAdjacentHTML("beforeend", '<a href="claims.html">Show all</a>');
-    for (const card of all(".claim")) card.hidden = !card.matches(`.counted.${verdict}`);
-    for (const part of all("article section section, article dl")) {
-      part.hidden = !part.querySelector(".claim:not([hidden])");
-    }
+    for (const row of all("#the-paper-s-results tbody tr")) row.hidden = !row.querySelector(`.${verdict}`);
   }
 
   function hintAtScrolling() {
-    for (const box of all(".scrolls, .pst-scrollable-table-container, .cell_output .output:has(table)")) {
+    for (const box of all(".scrolls, div.math, .pst-scrollable-table-container, .cell_output .output:has(table)")) {
       const hint = Object.assign(document.createElement("p"), { className: "scroll-hint", hidden: true });
       hint.textContent = "Scroll sideways for more →";
       box.before(hint);
-      const watcher = new ResizeObserver(() => (hint.hidden = box.scrollWidth <= box.clientWidth + 2));
+      const watcher = new ResizeObserver(() => {
+        hint.hidden = box.scrollWidth <= box.clientWidth + 2;
+        box.tabIndex = hint.hidden ? -1 : 0;
+      });
       for (const part of [box, ...all("table", box)]) watcher.observe(part);
     }
   }
 
+  // The theme tries this with a selector that its own sidebar does not match, and not in the drawer.
+  function showCurrentChapter() {
+    const link = document.querySelector(".bd-sidenav a.current");
+    const list = link?.closest("dialog, .bd-sidebar-primary");
+    if (list) list.scrollTop += link.getBoundingClientRect().top - list.getBoundingClientRect().top - list.clientHeight / 2;
+  }
+
   filterClaims();
   hintAtScrolling();
+  window.addEventListener("load", showCurrentChapter);
+  for (const button of all(".primary-toggle")) button.addEventListener("click", () => setTimeout(showCurrentChapter), true);
 
   // The theme blurs a button once it is pressed, which sends a keyboard back to the top.
   for (const button of all(".theme-switch-button, .sidebar-toggle, .btn-fullscreen-button")) {

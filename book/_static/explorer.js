@@ -14,7 +14,10 @@ document.addEventListener("DOMContentLoaded", () => {
   const control = (name) => root.querySelector(`[name="${name}"]`);
   const part = (name) => root.querySelector(`[data-part="${name}"]`);
   const percent = (share) => `${(100 * share).toFixed(1)}%`;
+  // Browsers refuse a page that changes its address too often, as a held arrow key would.
+  const ADDRESS_DELAY_MS = 350;
   let frame = 0;
+  let pending = 0;
 
   // The classes and the family come first, since they set the limits of the others.
   const NAMES = ["classes", "family", "rank", "dim", "imbalance", "examples", "signal", "rule"];
@@ -29,7 +32,7 @@ document.addEventListener("DOMContentLoaded", () => {
   function address() {
     const changed = NAMES.filter((name) => control(name).value !== DEFAULTS[name]);
     const query = new URLSearchParams(changed.map((name) => [name, control(name).value]));
-    return location.pathname + (changed.length ? `?${query}` : "") + location.hash;
+    return location.pathname + (changed.length ? `?${query}#explorer` : "");
   }
 
   function followAddress() {
@@ -201,12 +204,24 @@ document.addEventListener("DOMContentLoaded", () => {
   }
 
   root.addEventListener("input", restart);
-  root.addEventListener("change", () => history.replaceState(null, "", address()));
+  // The first change is written at once, and those that follow it at most once in each delay.
+  function writeAddress() {
+    clearTimeout(pending);
+    pending = 0;
+    if (address() === location.pathname + location.search + location.hash) return;
+    history.replaceState(null, "", address());
+    pending = setTimeout(writeAddress, ADDRESS_DELAY_MS);
+  }
+
+  root.addEventListener("change", () => pending || writeAddress());
   part("reset").addEventListener("click", () => {
-    history.pushState(null, "", location.pathname + location.hash);
+    if (address() === location.pathname) return;
+    writeAddress();
+    history.pushState(null, "", location.pathname);
     followAddress();
   });
   window.addEventListener("popstate", followAddress);
   window.addEventListener("pageshow", (event) => event.persisted && followAddress());
   followAddress();
+  if (address() !== location.pathname && !location.hash) root.scrollIntoView();
 });

@@ -16,9 +16,11 @@ def folder(tmp_path_factory):
 
 @pytest.mark.book
 @pytest.mark.parametrize("name", [notebook.name for notebook in read_notebooks(shipped_root())])
-def test_a_chapter_keeps_the_rules_and_offers_what_it_draws(name, folder, monkeypatch):
+def test_a_chapter_keeps_the_rules_offers_what_it_draws_and_repeats_itself(
+    name, folder, monkeypatch
+):
     monkeypatch.chdir(folder)
     with cuda_rules():
-        found = rehearse(source_of(name), profile="smoke", device="cuda")
-    assert found.claims
-    assert found.figure_faults == []
+        found = rehearse(source_of(name), again=True, profile="smoke", device="cuda")
+    assert found.figures
+    assert found.figure_faults + found.unsteady == []

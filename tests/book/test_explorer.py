@@ -96,6 +96,7 @@ def test_a_reload_a_link_and_back_all_restore_the_settings(page):
     page.fill('[name="rank"]', "15")
     page.select_option('[name="rule"]', "averages")
     changed = state(page)
+    page.wait_for_url("**rule=averages#explorer")
     page.reload()
     assert state(page) == changed != start
     page.goto("index.html?signal=3")
@@ -106,6 +107,27 @@ def test_a_reload_a_link_and_back_all_restore_the_settings(page):
     page.go_back()
     page.wait_for_function("document.querySelector('[name=rank]').value == 15")
     assert state(page) == changed
+
+
+def test_the_address_leads_here_and_is_not_written_too_often(page):
+    page.goto("index.html")
+    entries = page.evaluate("history.length")
+    page.click('[data-part="reset"]')
+    assert page.evaluate("history.length") == entries
+    writes = page.evaluate(
+        """() => {
+            let writes = 0;
+            const [write, slider] = [history.replaceState, document.querySelector("[name=signal]")];
+            history.replaceState = (...given) => (writes++, write.apply(history, given));
+            for (let value = 1; value <= 100; value++) {
+                slider.value = value;
+                slider.dispatchEvent(new Event("change", {bubbles: true}));
+            }
+            return writes;
+        }"""
+    )
+    assert writes == 1
+    page.wait_for_url("**/index.html?signal=100#explorer")
 
 
 def test_imbalance_is_the_ratio_of_counts_and_only_hurts_the_minority(page):

@@ -1,11 +1,15 @@
-import json
+import re
 
 import jupytext
 import papermill
 import pytest
+from nbclient import NotebookClient
+from nbformat.v4 import new_code_cell, new_notebook
+from rehearsal import cells_of, source_of
 from shape import shape_faults
 
 from isotropy_icl._project import shipped_root
+from isotropy_icl.site.execute import _OwnKernel
 from isotropy_icl.site.sources import read_notebooks
 
 NOTEBOOKS = read_notebooks(shipped_root())
@@ -29,12 +33,24 @@ def test_the_experiments_are_visible_and_every_exercise_is_solved(notebook):
     assert shape_faults(notebook.content.cells) == []
 
 
-@pytest.mark.book
-def test_a_smoke_build_says_so_and_its_download_runs(build, tmp_path):
-    """`test_cuda_rules.py` runs every chapter at this profile, without the cost of a kernel."""
-    site = build("--profile", "smoke", "--only", "setting", "--only", "nearest_mean")
-    for name in ("setting", "nearest_mean"):
-        assert "smoke run" in (site / "notebooks" / f"{name}.html").read_text()
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebook: notebook.name)
+def test_a_notebook_has_no_markup_that_only_the_site_reads(notebook):
+    assert re.findall(r"\{[a-z:]+\}`\w|```\{", source_of(notebook.name)) == []
 
-    downloaded = papermill.execute_notebook(site / "downloads/setting.ipynb", None, cwd=tmp_path)
-    assert "Definition 1: " in json.dumps(downloaded)
+
+@pytest.mark.book
+def test_a_live_notebook_survives_a_changed_parameter_and_repeats_its_numbers():
+    cells = [cell.source for cell in cells_of(source_of("theorem_6")) if cell.cell_type == "code"]
+    parameters = cells[0].replace('"recorded"', '"smoke"')
+    at = next(n for n, cell in enumerate(cells) if "\nconfusion = " in cell)
+    experiment, figure = cells[at : at + 2]
+    changed = re.sub(r"stable_rank: float = [\d.]+", "stable_rank: float = 1.5", parameters)
+    unnamed = "drawn = chapter.seed(), chapter.seed()"
+    script = [
+        *(parameters, *cells[1 : at + 2], unnamed, "before, first = confusion, drawn"),
+        *(changed, experiment, figure, "assert not confusion.equals(before)"),
+        *(parameters, experiment, figure, "assert confusion.equals(before)"),
+        *(unnamed, "assert drawn == first and first[0] != first[1]"),
+    ]
+    notebook = new_notebook(cells=list(map(new_code_cell, script)))
+    NotebookClient(notebook, kernel_manager_class=_OwnKernel, kernel_name="python3").execute()

@@ -18,6 +18,7 @@ FOLDED = '# %% tags=["hide-input"] jupyter={"source_hidden": true}'
         (f"{FOLDED}\nx = 1\n\n# %%\nx = x + 1\n", "needs ['x']"),
         (f"{FOLDED}\nicl.error_rate()\n", "is folded, but measures"),
         ('# %% tags=["hide-input"]\nx = 1\n', "does not fold in JupyterLab"),
+        ("# %%\nx = 1\n\n# %%\ny = x\n\n# %%\nx = 2\n", "Two cells set x"),
         ("# %%\n" + "x = 1\n" * 41, "has 41 lines"),
         ("# %% [markdown]\n# **Exercise 1.** Why?\n", "1 exercises and 0 solutions"),
     ],

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from zipfile import ZipFile
 
 import nbformat
 import pytest
@@ -13,12 +14,10 @@ from bs4 import BeautifulSoup
 import isotropy_icl as icl
 from isotropy_icl._project import shipped_root
 from isotropy_icl.runs.provenance import code_provenance
-from isotropy_icl.site.build import build_book
+from isotropy_icl.site.build import _kept_run, _publish, build_book
 from isotropy_icl.site.download import standalone
 from isotropy_icl.site.figures import save_figures
-from isotropy_icl.site.kept import kept_run
-from isotropy_icl.site.publish import replace_site
-from isotropy_icl.site.sources import copy_sources
+from isotropy_icl.site.sources import copy_sources, read_notebooks, select
 
 CHAPTER = """\
 # %% [markdown]
@@ -76,6 +75,8 @@ def make_book(folder):
         "- file: notebooks/first\n- file: notebooks/second\n- file: claims\n",
         "book/index.md": "# Front\n",
         "book/references.bib": "",
+        "book/private.csv": "",
+        "notebooks/private.py": "",
         "book/claims.md": "# Claims\n\n```{include} _generated/claims.md\n```\n",
         "notebooks/first.py": CHAPTER,
         "notebooks/second.py": "# %% [markdown]\n# # Second chapter\n\n# %%\nanswer = 42\n",
@@ -178,7 +179,7 @@ def test_a_partial_build_keeps_the_finished_chapters(built, tmp_path):
 
     shutil.rmtree(folder / "_build/isotropy-icl-work")
     with pytest.raises(icl.InputError, match="finished chapter first"):
-        kept_run("first", site, folder / "_build/isotropy-icl-work/kept")
+        _kept_run("first", site, folder / "_build/isotropy-icl-work")
 
 
 def test_chapters_run_side_by_side_and_every_failure_is_reported(tmp_path):
@@ -251,19 +252,38 @@ def test_bad_options_are_refused_before_any_work(tmp_path, monkeypatch, change, 
 
 
 def test_publishing_keeps_users_files_and_drops_stale_pages(tmp_path):
-    def publish(name, round_):
-        new = tmp_path / round_ / "html"
-        new.mkdir(parents=True)
-        (new / name).write_text(round_)
-        replace_site(new, tmp_path / "html")
+    def publish(name):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / f"{name}.html").write_text('<script src="_static/statements.js">')
+        _publish(tmp_path / name, tmp_path / "html")
 
-    publish("old.html", "first")
-    (tmp_path / "html/CNAME").write_text("mine")
-    publish("new.html", "second")
-    assert {path.name for path in (tmp_path / "html").glob("[!.]*")} == {"CNAME", "new.html"}
-    with pytest.raises(icl.InputError, match="CNAME was not made by this command"):
-        publish("CNAME", "third")
-    assert (tmp_path / "html/CNAME").read_text() == "mine"
+    publish("old")
+    for mine in ("CNAME", "mine.html"):
+        (tmp_path / "html" / mine).write_text("mine")
+    publish("new")
+    assert {path.name for path in (tmp_path / "html").iterdir()} == {
+        "CNAME",
+        "mine.html",
+        "new.html",
+    }
+
+
+def test_a_name_may_hold_dots(tmp_path):
+    make_book(tmp_path)
+    (tmp_path / "notebooks/second.py").rename(tmp_path / "notebooks/first.v2.py")
+    (tmp_path / "_toc.yml").write_text(
+        (tmp_path / "_toc.yml").read_text().replace("second", "first.v2")
+    )
+    (chosen,) = select(read_notebooks(tmp_path), ["first.v2"])
+    assert (chosen.name, chosen.title) == ("first.v2", "Second chapter")
+
+
+def test_the_archive_holds_the_book_and_nothing_else_of_the_readers(built):
+    names = ZipFile(built[0] / "_build/html/downloads/isotropy-icl.zip").namelist()
+    assert {"isotropy-icl/notebooks/first.py", "isotropy-icl/src/isotropy_icl/errors.py"} < set(
+        names
+    )
+    assert [name for name in names if "private" in name or "pycache" in name] == []
 
 
 def test_someone_elses_folder_is_never_replaced(tmp_path):

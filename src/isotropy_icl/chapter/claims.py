@@ -6,19 +6,6 @@ from enum import StrEnum
 
 from isotropy_icl.stats import Check
 
-# The paper's numbered items, in its own order.
-PAPER_ITEMS = (
-    "Definition 1",
-    *(f"Assumption {n}" for n in (2, 3, 4)),
-    *("Theorem 5", "Theorem 6", "Lemma 7", "Proposition 8"),
-    *("Assumption 9", "Assumption 10", "Theorem 11"),
-    *(f"Lemma {n}" for n in (12, 13, 14)),
-    "Definition 15",
-    *(f"Lemma {n}" for n in (16, 17, 18, 19, 20)),
-    *("Theorem 21", "Remark 22", "Remark 23"),
-    *("Table 1", "Figure 1", "Figure 2", "Figure 3", "Table 2", "Table 3"),
-)
-
 ITEM_NAME = r"(?:Definition|Assumption|Theorem|Lemma|Proposition|Remark|Table|Figure) \d+"
 
 # The reference of a claim that is the book's own.
@@ -69,7 +56,7 @@ class Claim:
     def item(self) -> str | None:
         """The numbered item that the reference starts with: ``Theorem 21`` in ``Theorem 21(3)``."""
         start = re.match(ITEM_NAME, self.reference)
-        return start[0] if start and start[0] in PAPER_ITEMS else None
+        return start[0] if start else None
 
     @property
     def is_ours(self) -> bool:

@@ -1,5 +1,6 @@
 """``isotropy-icl build``: execute the notebooks, stage a copy of the book, and render it."""
 
+import json
 import os
 import re
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import nbformat
 import yaml
 from filelock import FileLock, Timeout
 from pydantic_core import to_jsonable_python
@@ -22,12 +24,11 @@ from isotropy_icl._project import check_profile
 from isotropy_icl._values import parse_assignments, read_value
 from isotropy_icl.errors import IclError, InputError, unknown_name
 from isotropy_icl.site import sources
+from isotropy_icl.site.download import ARCHIVE, write_archive
 from isotropy_icl.site.execute import Executed, default_workers, execute_all
-from isotropy_icl.site.kept import keep, kept_run
 from isotropy_icl.site.ledger import write_ledger
-from isotropy_icl.site.pages import write_chapter, write_placeholder
+from isotropy_icl.site.pages import EXTRA, write_chapter, write_placeholder
 from isotropy_icl.site.parameters import declared_type
-from isotropy_icl.site.publish import foreign_files, replace_site
 
 _WORK = "isotropy-icl-work"
 _REPOSITORY_VARIABLE = "ISOTROPY_ICL_REPOSITORY"
@@ -61,13 +62,14 @@ def build_book(
     config = _configuration(root)
     if any(work.is_relative_to(root.resolve() / part) for part in (*sources.SOURCE_FOLDERS, "src")):
         raise InputError(f"--out {out} is inside the book's sources. Choose a folder outside them.")
-    foreign_files(site)
+    if site.exists() and any(site.iterdir()) and not (site / "claims.json").exists():
+        raise InputError(f"{site} was not made by this command. Move it, or use another --out.")
 
     # Jupyter Book reads the name of its folder as a pattern, so it works in a plain one.
     with _sole_writer(out), TemporaryDirectory() as temporary:
         left_out = (notebook.name for notebook in notebooks if notebook.name not in parameters)
-        runs = {name: run for name in left_out if (run := kept_run(name, site, work / "kept"))}
-        for scratch in ("executed", "results", "new"):
+        runs = {name: run for name in left_out if (run := _kept_run(name, site, work))}
+        for scratch in ("executed", "results"):
             shutil.rmtree(work / scratch, ignore_errors=True)
         finished = execute_all(chosen, parameters, work, workers, keep_going)
         today = f"{datetime.now(UTC):%Y-%m-%d}"
@@ -83,11 +85,36 @@ def build_book(
             else:
                 write_placeholder(notebook, stage)
         write_ledger(shown, stage, profile, device)
-        replace_site(shutil.copytree(_render(stage), work / "new" / "html"), site)
-        shutil.rmtree(work / "new")
+        _publish(_render(stage), site)
+        (work / "kept").mkdir(exist_ok=True)
         for name in finished:
-            keep(runs[name], work / "kept")
+            (work / "kept" / f"{name}.json").write_text(
+                json.dumps(vars(runs[name]) | {"kept": True})
+            )
     return site
+
+
+def _kept_run(name: str, site: Path, work: Path) -> Executed | None:
+    """The run that the site shows, or ``None`` if it has no such chapter."""
+    if not (site / "downloads" / f"{name}.ipynb").exists():
+        return None
+    try:
+        fields = json.loads((work / "kept" / f"{name}.json").read_text())
+        return Executed(**fields | {"content": nbformat.from_dict(fields["content"])})
+    except (OSError, ValueError, TypeError, KeyError):
+        raise InputError(
+            f"{site} has a finished chapter {name} that --only would lose, since its run is not in "
+            f"{work}. Build the whole book, or use another --out."
+        ) from None
+
+
+def _publish(new: Path, site: Path) -> None:
+    """Copy over the old site. Only pages that a build made are deleted, so a user's files stay."""
+    for folder in {page.parent.relative_to(new) for page in new.rglob("*.html")}:
+        for page in (site / folder).glob("*.html"):
+            if b"_static/statements.js" in page.read_bytes():
+                page.unlink()
+    shutil.copytree(new, site, dirs_exist_ok=True)
 
 
 @contextmanager
@@ -156,6 +183,7 @@ def _stage(root: Path, config: dict[str, Any], stage: Path) -> None:
             sources.copy_file(path, stage / path.relative_to(root / "book"))
     sources.copy_file(root / "_toc.yml", stage / "_toc.yml")
     (stage / "_config.yml").write_text(yaml.safe_dump(config))
+    write_archive(root, stage / EXTRA / ARCHIVE)
 
 
 def _render(stage: Path) -> Path:

@@ -1,18 +1,48 @@
-"""A chapter as a notebook that runs by itself, in JupyterLab or Colab."""
+"""What a reader takes away: a chapter that runs by itself, and the sources behind the site."""
 
 import copy
 import re
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
+from zipfile import ZIP_DEFLATED, ZipFile
 
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell
 
 from isotropy_icl import __version__
+from isotropy_icl._project import shipped_root
 from isotropy_icl.chapter.notebook import RECORD_KEY
-from isotropy_icl.site.sources import has_tag
+from isotropy_icl.site.sources import has_tag, listed_pages
+
+ARCHIVE = "downloads/isotropy-icl.zip"
+# By pattern, so that nothing else that a reader keeps beside the sources is published.
+_BOOK = ("_config.yml", "_toc.yml", "book/_*", "book/_static/**/*", "book/*.bib", "book/paper.yml")
+_PROJECT = (
+    *("pyproject.toml", "requirements.txt", "Makefile", "LICENSE", "README.md", "CHANGELOG.md"),
+    *("CITATION.cff", "results/[!.]*/**/*", "tests/**/*.py", "tests/**/*.json", "benchmarks/*.py"),
+    ".ci/*",
+)
+_PACKAGE = ("*.py", "py.typed", "[!_]*/**/*.py", "*/data/*")
 
 # A Markdown link with no scheme, outside code.
 _LOCAL_LINK = re.compile(r"(`+).*?\1|\[([^][]+)\]\(([\w./-]+\.(?:ipynb|md))(#[\w-]*)?\)", re.DOTALL)
+
+
+def write_archive(root: Path, path: Path) -> None:
+    """The library, its recorded results and the book in ``root``, as pip installs them."""
+    parts = [
+        (root, "", _BOOK),
+        (shipped_root(), "", _PROJECT),
+        (Path(__file__).parents[1], "src/isotropy_icl", _PACKAGE),
+    ]
+    files = {page.relative_to(root): page for page in listed_pages(root)}
+    for folder, place, patterns in parts:
+        found = (file for pattern in patterns for file in folder.glob(pattern))
+        files |= {place / file.relative_to(folder): file for file in found}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with ZipFile(path, "w", ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
+        for name, file in sorted(files.items()):
+            if file.is_file() and not file.name.startswith("."):
+                archive.write(file, "isotropy-icl" / name)
 
 
 def standalone(
@@ -50,9 +80,10 @@ def _reachable(markdown: str, sources: str) -> str:
 def _installation(repository: str, commit: str | None) -> NotebookNode:
     release = f"isotropy-icl {__version__}" + (f", commit {commit[:12]}" if commit else "")
     if not repository:
+        name = PurePosixPath(ARCHIVE).name
         return new_markdown_cell(
-            f"This notebook was built with {release}. To install that, run `pip install .` in its "
-            "repository."
+            f"This notebook needs {release}. The chapter's web page offers it under *its library*, "
+            f"as [{name}]({name}). Save that beside this file, and run `pip install ./{name}`."
         )
     return new_code_cell(
         f"# Built with {release}. An installed copy is left as it is.\n"

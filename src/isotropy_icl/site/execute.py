@@ -1,21 +1,20 @@
 """Running notebooks side by side under papermill, in this interpreter."""
 
-import json
 import logging
-import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import nbformat
 import papermill
 import psutil
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
 from isotropy_icl._devices import ONE_THREAD, free_memory, resolve_device, usable_cores
@@ -23,10 +22,21 @@ from isotropy_icl.chapter.notebook import RECORD_KEY
 from isotropy_icl.errors import IclError
 from isotropy_icl.site.sources import Notebook, has_tag
 
-_KERNEL = "isotropy-icl-build"
 PORTABLE_KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
+_START = ["-m", "ipykernel_launcher", "--log-level=CRITICAL", "-f"]
+# Progress bars would end up in the notebooks' outputs.
+_QUIET = {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 # Roughly the most that a chapter needs, in bytes.
 _MEMORY = {"smoke": 3e9, "recorded": 2e9, "paper": 12e9}
+
+
+class _OwnKernel(AsyncKernelManager):
+    """This interpreter, since the kernel named ``python3`` may be another environment's."""
+
+    @property
+    def kernel_spec(self) -> KernelSpec:
+        argv = [sys.executable, *_START, "{connection_file}"]
+        return KernelSpec(argv=argv, env=ONE_THREAD | _QUIET)
 
 
 @dataclass(frozen=True)
@@ -68,7 +78,7 @@ def execute_all(
     for logger in ("papermill", "asyncio"):
         logging.getLogger(logger).setLevel(logging.CRITICAL)
     finished, failures = {}, []
-    with _own_kernel(work), ThreadPoolExecutor(workers) as pool:
+    with ThreadPoolExecutor(workers) as pool:
         names = {
             pool.submit(_execute, notebook, parameters[notebook.name], work): notebook.name
             for notebook in notebooks
@@ -87,30 +97,17 @@ def execute_all(
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             while any(future.running() for future in names):
-                _stop_kernels(work)
+                _stop_kernels()
                 time.sleep(0.2)
     if failures:
         raise IclError("\n\n".join(failures))
     return finished
 
 
-@contextmanager
-def _own_kernel(folder: Path) -> Iterator[None]:
-    """Register this interpreter as a kernel, since ``python3`` may be another environment's."""
-    spec = folder / "kernels" / _KERNEL / "kernel.json"
-    spec.parent.mkdir(parents=True, exist_ok=True)
-    argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-    spec.write_text(json.dumps({**PORTABLE_KERNEL, "argv": [*argv, "--log-level=CRITICAL"]}))
-    # Progress bars would end up in the notebooks' outputs.
-    quiet = {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    with patch.dict(os.environ, JUPYTER_PATH=str(folder), **quiet, **ONE_THREAD):
-        yield
-
-
-def _stop_kernels(folder: Path) -> None:
+def _stop_kernels() -> None:
     for child in psutil.Process().children():
         with suppress(psutil.Error):
-            if child.environ().get("JUPYTER_PATH") == str(folder):
+            if child.cmdline()[1:-1] == _START:
                 child.kill()
 
 
@@ -125,7 +122,7 @@ def _execute(
             notebook.content,
             str(path).replace("{", "{{").replace("}", "}}"),  # papermill reads it as a template
             parameters=parameters,
-            kernel_name=_KERNEL,
+            kernel_manager_class=_OwnKernel,
             progress_bar=False,
             stderr_file=sys.stderr,  # pages leave warnings and progress out
             start_timeout=300,

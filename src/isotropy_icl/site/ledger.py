@@ -1,4 +1,4 @@
-"""The pages that gather all chapters: every claim, the corrections, and the build's status."""
+"""What gathers all chapters: the tables of claims, their tally, and the build's status."""
 
 import json
 import platform
@@ -11,106 +11,90 @@ from pathlib import Path
 
 from isotropy_icl import __version__
 from isotropy_icl._devices import describe_hardware
-from isotropy_icl.chapter.claims import OURS, PAPER_ITEMS, Claim, Verdict
-from isotropy_icl.site.cards import badge, claim_card
+from isotropy_icl.chapter.claims import OURS, Claim, Verdict
 from isotropy_icl.site.execute import Executed
-from isotropy_icl.site.pages import EXTRA, earlier_build
+from isotropy_icl.site.pages import EXTRA, badge, earlier_build
+from isotropy_icl.site.sources import read_yaml
 
 _PACKAGES = ("torch", "numpy", "scipy", "transformers", "papermill", "jupyter-book")
 
-Linked = list[tuple[Claim, str]]
+Row = tuple[str, ...]
 
 
 def write_ledger(runs: list[Executed], stage: Path, profile: str, device: str) -> None:
     """Write the fragments that pages in ``book/`` include, and ``claims.json``."""
-    claims = [
-        (claim, f"notebooks/{run.name}.html#claim-{claim.name}")
-        for run in runs
-        for claim in (Claim(**record["claim"]) for record in run.records("claim"))
-    ]
-    papers = [pair for pair in claims if pair[0].reference != OURS and not pair[0].slip]
-    slips = [pair for pair in claims if pair[0].slip]
+    items = read_yaml(stage / "paper.yml") if (stage / "paper.yml").exists() else {}
+    papers: dict[str, list[Row]] = {item: [] for item in items}
+    ours, entries, counts = [], [], Counter[str]()
+    for run in runs:
+        for claim in (Claim(**record["claim"]) for record in run.records("claim")):
+            link = f"notebooks/{run.name}.html#claim-{claim.name}"
+            entries.append(asdict(claim) | {"item": claim.item, "link": link})
+            if claim.is_ours:
+                topic = run.title.partition(":")[0] if claim.reference == OURS else claim.reference
+                ours.append(_row(topic, claim, link))
+            else:
+                papers.setdefault(claim.reference, []).append(_row(claim.reference, claim, link))
+                counts[claim.verdict] += not claim.slip
+    rows: list[Row] = []
+    for item, judged in papers.items():
+        rows += judged or [(item, *(items[item] or ["", "not in this build"]))]
     fragments = {
-        "tally": _tally([claim for claim, _ in papers]),
-        "claims": _claims(papers, slips, [pair for pair in claims if pair[0].reference == OURS]),
-        "slips": "\n\n".join(claim_card(*pair) for pair in slips),
-        "corrections": _cards(papers, Verdict.CORRECTED),
-        "contradictions": _cards(papers, Verdict.FAILS),
+        "tally": _tally(counts),
+        "claims": "\n\n".join(
+            [
+                "## The paper's results",
+                _table(("item", "statement", "verdict"), rows),
+                "## This book's theorems and findings",
+                _table(("topic", "statement", "verdict"), ours),
+            ]
+        ),
         "status": _status(runs, profile, device),
     }
     (stage / "_generated").mkdir()
     for name, text in fragments.items():
         (stage / "_generated" / f"{name}.md").write_text(text + "\n", encoding="utf-8")
-    entries = [asdict(claim) | {"item": claim.item, "link": link} for claim, link in claims]
     shown = profile if all(run.profile == profile for run in runs) else "mixed"
     ledger = {"format_version": 1, "profile": shown, "claims": entries}
-    (stage / EXTRA).mkdir(exist_ok=True)
     (stage / EXTRA / "claims.json").write_text(json.dumps(ledger, indent=1))
 
 
-def _tally(claims: list[Claim]) -> str:
-    counts = Counter(claim.verdict for claim in claims)
+def _row(title: str, claim: Claim, link: str) -> Row:
+    mended = f" *Correction.* {claim.correction}" if claim.correction else ""
+    return f'<a href="{link}">{escape(title)}</a>', claim.statement + mended, badge(claim.verdict)
+
+
+def _table(head: Row, rows: list[Row]) -> str:
+    lines = [head, ("---",) * len(head), *rows]
+    cells = ([" ".join(cell.split()).replace("|", r"\|") for cell in line] for line in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in cells) if rows else "None in this build."
+
+
+def _tally(counts: Counter[str]) -> str:
+    """A verdict that nothing got is left out, but for the one that a reader would look for."""
     parts = [
         f'<a href="claims.html?verdict={v.name.lower()}">{counts[v]} {badge(v)}</a>'
         for v in Verdict
-        if counts[v]
+        if counts[v] or v == Verdict.FAILS
     ]
-    return f'<p class="tally">{" ".join(parts)}</p>'
-
-
-def _cards(claims: Linked, verdict: Verdict) -> str:
-    cards = [claim_card(claim, link) for claim, link in claims if claim.verdict == verdict]
-    return "\n\n".join(cards) or "This build found none."
-
-
-def _claims(papers: Linked, slips: Linked, ours: Linked) -> str:
-    numbered = {item: [pair for pair in papers if pair[0].item == item] for item in PAPER_ITEMS}
-    in_text = [pair for pair in papers if not pair[0].item]
-    places = dict(numbered)
-    for claim, link in sorted(in_text, key=lambda pair: pair[0].reference):
-        places.setdefault(claim.reference.partition(",")[0], []).append((claim, link))
-    rows = ["| where | verdicts |", "|---|---|"]
-    for place, pairs in places.items():
-        verdicts = [
-            f'<a href="{link}">{badge(claim.verdict)}</a> '
-            + escape(claim.reference.removeprefix(place).lstrip(", "))
-            for claim, link in pairs
-        ]
-        verdicts += [f'<a href="{to}">a slip of the pen</a>' for c, to in slips if c.item == place]
-        rows.append(f"| {place} | {'<br>'.join(verdicts) or 'not in this build'} |")
-    sections = {
-        "Numbered statements, tables and figures": [p for ps in numbered.values() for p in ps],
-        "Claims in the paper's text": in_text,
-        "Slips of the pen": slips,
-        "This book's own claims": ours,
-    }
-    scope = (
-        f"All {len(papers)} verdicts on the paper's results. The page ends with {len(slips)} on "
-        f"slips of the pen and {len(ours)} on this book's own claims, which are not counted."
+    failed, mended = counts[Verdict.FAILS], counts[Verdict.CORRECTED]
+    return (
+        f"Of the paper's {counts.total()} results that have a verdict, {failed + mended or 'none'} "
+        f"failed as stated, and {failed or 'none'} failed with no correction that passes.\n\n"
+        f'<p class="tally">{" ".join(parts)}</p>'
     )
-    parts = ["## At a glance", scope, "\n".join(rows)]
-    for title, pairs in sections.items():
-        if pairs:
-            parts += [f"## {title}", *(claim_card(*pair) for pair in pairs)]
-    return "\n\n".join(parts)
 
 
 def _status(runs: list[Executed], profile: str, device: str) -> str:
-    rows = ["| chapter | run time | results |", "|---|---|---|"]
+    rows: list[Row] = []
     for run in runs:
-        notes = " ".join(record["text"] for record in run.records("provenance"))
-        origin = " ".join(notes.split()).replace("|", r"\|") or "Computed live."
-        origin = f"{earlier_build(run)} {origin}".strip()
-        rows.append(
-            f"| [{run.title}](notebooks/{run.name}.ipynb) | {run.seconds:.0f} s | {origin} |"
-        )
+        origin = " ".join(record["text"] for record in run.records("provenance"))
+        page = f"[{run.title}](notebooks/{run.name}.ipynb)"
+        notes = f"{earlier_build(run)} {origin or 'Computed live.'}"
+        rows.append((page, f"{run.seconds:.0f} s", notes))
     versions = ", ".join(f"{name} {version(name)}" for name in _PACKAGES)
-    return "\n\n".join(
-        [
-            f"Built on {datetime.now(UTC):%Y-%m-%d} at the `{profile}` profile, "
-            f"on {describe_hardware(device)}.",
-            "\n".join(rows),
-            f"Versions: isotropy-icl {__version__}, "
-            f"Python {platform.python_version()}, {versions}.",
-        ]
+    return (
+        f"Built on {datetime.now(UTC):%Y-%m-%d} at the `{profile}` profile, on "
+        f"{describe_hardware(device)}.\n\n{_table(('chapter', 'run time', 'results'), rows)}\n\n"
+        f"Versions: isotropy-icl {__version__}, Python {platform.python_version()}, {versions}."
     )

@@ -11,10 +11,9 @@ import nbformat
 from nbformat import NotebookNode
 from nbformat.v4 import new_markdown_cell, new_notebook
 
-from isotropy_icl.chapter.claims import Claim
+from isotropy_icl.chapter.claims import Claim, Verdict
 from isotropy_icl.errors import IclError
-from isotropy_icl.site.cards import block, claim_card
-from isotropy_icl.site.download import standalone
+from isotropy_icl.site.download import ARCHIVE, standalone
 from isotropy_icl.site.execute import PORTABLE_KERNEL, Executed, record_of
 from isotropy_icl.site.figures import figure_files
 from isotropy_icl.site.parameters import with_values
@@ -26,6 +25,15 @@ _NOTEBOOK_BRANCH = "notebooks"
 EXTRA = "_extra"
 # An entry of the bibliography, whose anchor Sphinx does not know in time to check a link.
 _CITATION = re.compile(r"\[([^][]+)\]\(\.\./related-work\.md#([a-z]+\d{4}[a-z]+)\)")
+_FIGURE = """\
+<figure class="result" id="figure-{name}"><picture>
+<source media="(max-width: 576px)" srcset="{address}-narrow.png">
+<img src="{address}.png" alt="{alt}" width="{width}"></picture><figcaption class="result-note">
+
+{caption} <a href="{address}.csv" download>Data (CSV)</a> ·
+<a href="{address}.pdf" download>Figure (PDF)</a>
+
+</figcaption></figure>"""
 _FOLDS = {
     "Chapter(": "the imports and sizes",
     "chapter.figure(": "how it is drawn",
@@ -42,8 +50,10 @@ def write_chapter(run: Executed, stage: Path, repository: str) -> None:
     page = [part for cell in _tidy_cells(run, "values") for part in _page_cells(cell, files)]
     if page and page[0].cell_type == "markdown":
         title, _, opening = page[0].source.partition("\n")
-        note = block("div", 'class="provenance"', earlier_build(run)) if run.kept else ""
+        note = _boxed("provenance", earlier_build(run)) if run.kept else ""
         page[0].source = "\n\n".join([title, _links(run.name, repository), note, opening])
+    for cell in (cell for cell in page if cell.cell_type == "markdown"):
+        cell.source = _CITATION.sub(r'<a href="../related-work.html#\2">\1</a>', cell.source)
     _write(page, stage / "notebooks" / f"{run.name}.ipynb")
     # Only the values that were given, so that another profile still brings its own sizes.
     download = standalone(_tidy_cells(run, "given"), repository, run.commit)
@@ -89,7 +99,6 @@ def _tidy_cells(run: Executed, which: str) -> list[NotebookNode]:
 def _page_cells(cell: NotebookNode, files: Path) -> list[NotebookNode]:
     """The cell, followed by what its `Chapter` calls showed, as Markdown."""
     if cell.cell_type != "code":
-        cell.source = _CITATION.sub(r'<a href="../related-work.html#\2">\1</a>', cell.source)
         return [cell]
     shown = [new_markdown_cell(_markdown(out, files)) for out in cell.outputs if record_of(out)]
     cell.outputs = [output for output in cell.outputs if not record_of(output)]
@@ -113,48 +122,50 @@ def _markdown(output: NotebookNode, files: Path) -> str:
         case "prose":
             return record["text"]
         case "provenance":
-            return block("div", 'class="provenance"', record["text"])
+            return _boxed("provenance", record["text"])
         case "claim":
-            return claim_card(Claim(**record["claim"]))
+            claim = Claim(**record["claim"])
+            head = f"<strong>{escape(claim.reference)}</strong> {badge(claim.verdict)}"
+            text = f"{head} {claim.statement}\n\n{claim.details()}"
+            return _boxed(
+                f"claim {Verdict(claim.verdict).name.lower()}", text, f"claim-{claim.name}"
+            )
         case "table":
-            table = f'<div class="scrolls" tabindex="0">{record["html"]}</div>'
-            caption = block("div", 'class="result-note"', record["caption"])
-            return block("div", 'class="result-table"', table, caption)
+            return _boxed("scrolls", record["html"]) + _boxed("result-note", record["caption"])
         case "figure":
             return _figure(record, figure_files(output), files)
     return ""
 
 
+def badge(verdict: str) -> str:
+    return f'<span class="verdict {Verdict(verdict).name.lower()}">{verdict}</span>'
+
+
+def _boxed(classes: str, markdown: str, anchor: str = "") -> str:
+    named = anchor and f' id="{anchor}"'
+    return f'<div class="{classes}"{named}>\n\n{markdown}\n\n</div>\n\n'
+
+
 def _figure(record: dict[str, Any], content: dict[str, bytes], files: Path) -> str:
     name = record["name"]
-    for file, data in (
-        content | {f"{name}-narrow.png": base64.b64decode(record["narrow"])}
-    ).items():
+    content[f"{name}-narrow.png"] = base64.b64decode(record["narrow"])
+    for file, data in content.items():
         (files / file).write_bytes(data)
     address = f"../downloads/{files.name}/{name}"
-    picture = (
-        f'<div><picture><source media="(max-width: 576px)" srcset="{address}-narrow.png">'
-        f'<img src="{address}.png" alt="{escape(record["alt"])}" width="{record["width"]}">'
-        "</picture></div>"
-    )
-    links = (
-        f'<a href="{address}.csv" download>Data (CSV)</a> · '
-        f'<a href="{address}.pdf" download>Figure (PDF)</a>'
-    )
-    caption = block("figcaption", 'class="result-note"', f"{record['caption']} {links}")
-    return block("figure", f'class="result" id="figure-{name}"', picture, caption)
+    return _FIGURE.format_map(record | {"address": address, "alt": escape(record["alt"])})
 
 
 def _links(name: str, repository: str) -> str:
-    links = [f'<a href="../downloads/{name}.ipynb" download>Download the notebook</a>']
+    links = {"Download the notebook": f"../downloads/{name}.ipynb", "its library": f"../{ARCHIVE}"}
     if repository:
-        links.append(f'<a href="{repository}/blob/HEAD/notebooks/{name}.py">Source</a>')
-        if repository.startswith("https://github.com/"):
-            colab = repository.replace("github.com", "colab.research.google.com/github", 1)
-            links.append(
-                f'<a href="{colab}/blob/{_NOTEBOOK_BRANCH}/{name}.ipynb">Open in Colab</a>'
-            )
-    return f'<p class="chapter-links">{" · ".join(links)}</p>'
+        links["Source"] = f"{repository}/blob/HEAD/notebooks/{name}.py"
+    if repository.startswith("https://github.com/"):
+        colab = repository.replace("github.com", "colab.research.google.com/github", 1)
+        links["Open in Colab"] = f"{colab}/blob/{_NOTEBOOK_BRANCH}/{name}.ipynb"
+    anchors = (
+        f'<a href="{to}"{" download" * (to[0] == ".")}>{text}</a>' for text, to in links.items()
+    )
+    return _boxed("chapter-links", " · ".join(anchors))
 
 
 def _write(cells: list[NotebookNode], path: Path) -> None:

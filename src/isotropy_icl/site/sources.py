@@ -63,26 +63,40 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content
 
 
+def listed_pages(root: Path) -> list[Path]:
+    """The source of each page in the table of contents."""
+    return [
+        root / "notebooks" / f"{_chapter_name(entry)}.py"
+        if entry.startswith("notebooks/")
+        else root / "book" / f"{entry.removesuffix('.md')}.md"
+        for entry in _listed_files(read_yaml(root / "_toc.yml"))
+    ]
+
+
+def _chapter_name(path: str) -> str:
+    """A name may hold dots, as in ``setting.v2``."""
+    return Path(path).name.removesuffix(".py").removesuffix(".ipynb")
+
+
 def read_notebooks(root: Path) -> list[Notebook]:
     """The notebooks that the table of contents lists, in its order."""
     notebooks = []
-    for entry in _listed_files(read_yaml(root / "_toc.yml")):
-        if entry.startswith("notebooks/"):
-            path = (root / entry).with_suffix(".py")
-            try:
+    for path in listed_pages(root):
+        try:
+            if path.suffix == ".py":
                 text = path.read_text(encoding="utf-8-sig")
                 notebooks.append(Notebook(path.stem, jupytext.reads(text, fmt="py:percent")))
-            except (OSError, ValueError, yaml.YAMLError) as error:
-                raise InputError(f"_toc.yml lists {path}, which cannot be read: {error}") from None
+        except (OSError, ValueError, yaml.YAMLError) as error:
+            raise InputError(f"_toc.yml lists {path}, which cannot be read: {error}") from None
     return notebooks
 
 
 def select(notebooks: list[Notebook], only: Sequence[str]) -> list[Notebook]:
     names = [notebook.name for notebook in notebooks]
     for asked in only:
-        if Path(asked).stem not in names:
+        if _chapter_name(asked) not in names:
             raise unknown_name("notebook", asked, names)
-    wanted = {Path(asked).stem for asked in only} or set(names)
+    wanted = set(map(_chapter_name, only)) or set(names)
     return [notebook for notebook in notebooks if notebook.name in wanted]
 
 
@@ -118,5 +132,6 @@ def copy_file(source: Path, target: Path) -> None:
 
 def _listed_files(node: Any) -> list[str]:
     if isinstance(node, dict):
-        return ([str(node["file"])] if "file" in node else []) + _listed_files(list(node.values()))
+        own = [str(node[key]) for key in ("root", "file") if key in node]
+        return own + _listed_files(list(node.values()))
     return [name for item in node for name in _listed_files(item)] if isinstance(node, list) else []
