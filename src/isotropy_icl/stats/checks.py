@@ -100,10 +100,10 @@ def _inside(measured: Any, least: ArrayLike, most: ArrayLike, what: str) -> Chec
 
 
 def _trend(measured: Any, sign: int, what: str) -> Check:
-    value, *ends = (np.atleast_1d(part) for part in _decision_points(measured))
-    if not value.size:
+    points = [np.atleast_1d(part) for part in _decision_points(measured)]
+    if not points[0].size:
         return Check(None, _NOTHING)
-    value, low, high = (part.reshape(-1, part.shape[-1]) for part in (value, *ends))
+    value, low, high = (part.reshape(-1, part.shape[-1]) for part in points)
     # Mirrored, so that the curve should fall.
     under, over = (low, high) if sign > 0 else (-high, -low)
     lowest = np.minimum.accumulate(over, axis=1)
