@@ -9,186 +9,117 @@
 # %% [markdown]
 # # How fast does the error really fall?
 #
-# [Theorem 5](theorem_5.ipynb) and [Theorem 6](theorem_6.ipynb) promise errors that fall exponentially.
-# **Are their exponents the true ones?** Counting mistakes cannot say, because it sees nothing below
-# one in a million. Here we derive the exponents where we can, and measure them over twelve decades.
-# The paper claims upper bounds only, so a faster fall is no fault of it.
+# [Theorem 5](theorem_5.ipynb) promises an error that falls exponentially with the stable rank.
+# **Is stable rank the right quantity, and how much of it is enough?** The paper chose well, and
+# much less is needed than it asks for. The three theorems here are the book's own, and are not peer
+# reviewed.
+#
+# As before, there are $K$ classes in $d$ dimensions, with $S$ examples each. The test spectrum has
+# stable rank $r$, energy $F$ and signal $m = F/K$.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
 device: str = "auto"  # auto, cpu or cuda
 seed: int = 0
-n_classes: int = None  # K of the trained model; this and the next three are set by the profile
+n_classes: int = None  # K of the largest trained model; the profile sets this and the next three
 dim: int = None  # its dimension d, at least K
-n_training_tasks: int = None  # B
+n_training_tasks: int = None  # its B
 tolerance: float = None  # half-width of each 95% interval, as a share of the error
-signal: float = 600.0  # a test centre's mean squared length, F/K, where there is noise
+signal: float = 600.0  # the signal F/K at 16 classes, where there is noise
 
-# %%
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 import numpy as np
-from scipy import integrate, optimize, stats
+from scipy import optimize, stats
 
 import isotropy_icl as icl
 from isotropy_icl.chapter import Chapter, plots
-from isotropy_icl.stats import Estimate, agrees, at_most, every, falls
+from isotropy_icl.stats import Estimate, agrees, at_least, at_most, falls
 
 chapter = Chapter(
     globals(),
-    n_classes={"smoke": 8, "recorded": 64, "paper": 128},
-    dim={"smoke": 16, "recorded": 128, "paper": 256},
-    n_training_tasks={"smoke": 32, "recorded": 256, "paper": 512},
-    tolerance={"smoke": 0.3, "recorded": 0.1, "paper": 0.03},
+    n_classes={"smoke": 45, "recorded": 144, "paper": 576},
+    dim={"smoke": 45, "recorded": 144, "paper": 576},
+    n_training_tasks={"smoke": 45, "recorded": 288, "paper": 1152},
+    tolerance={"smoke": 0.3, "recorded": 0.05, "paper": 0.03},
 )
 
 # %% [markdown]
-# Our instrument is `pairwise_error`. It draws tasks from a law that is tilted so that errors are
-# common, and weights each by how much likelier the tilt made it. As before, $r$ is the stable rank, $F$
-# the energy, and $\psi = S_{k^*}/\sqrt{S_k^2 + S_{k^*}^2}$.
-
-
-# %%
-def rare(spectrum, own=1, rival=1, d=None, W=None, noise=0, tolerance=tolerance):
-    """The pairwise error: by default of W = I, with equal counts and no noise."""
-    task = (spectrum, own, rival, d or len(spectrum), W, noise)
-    value, _, high = icl.pairwise_error(*task, chapter.seed(), tolerance=tolerance)
-    return Estimate(value, (high - value) / 1.96)
-
-
-def train(K, B):
-    spectrum = icl.spiked_spectrum(K, stable_rank=0.6 * K, energy=2.4 * K * dim)
-    options = {"seed": chapter.seed(), "device": chapter.device}
-    return icl.max_margin(icl.sample_tasks(spectrum, [3] * K, dim, B, **options)).weight
-
-
-# %% [markdown]
-# ## An exact formula for flat spectra
+# ## One tool: from the sphere to the Gaussian
 #
-# Take $W = I$, no noise, and $r$ equal singular values. Let $u$ and $v$ be the rows of $U$ for the
-# query's class and the rival, and let $P$ keep the first $r$ coordinates. Up to a common factor, the two
-# classes score $S_{k^*}\,u^\top P u$ and $S_k\,v^\top P u$.
+# The rows of a random rotation are uniform unit vectors. Their coordinates depend on one another,
+# and a Gaussian's do not. For an upper bound, we may use the Gaussian instead.
 #
-# 1. Since $u$ is a uniform unit vector, $\beta = u^\top P u$ follows the law
-#    $\operatorname{Beta}\big(\tfrac r2, \tfrac{K-r}2\big)$.
-# 2. Given $u$, the row $v$ is uniform among unit vectors orthogonal to it. So it sees only the part of
-#    $Pu$ that is orthogonal to $u$, whose length is $\sqrt{\beta - \beta^2}$.
-# 3. The rival therefore scores $S_k\,w\sqrt{\beta(1-\beta)}$, where $w$ is one coordinate of a uniform
-#    unit vector in $K-1$ dimensions, independent of $\beta$.
+# > **The sphere lemma.** Let $w$ be a uniform unit vector in $n$ dimensions, and $g$ a standard
+# > Gaussian vector. For any quadratic form $f$ and convex function $\varphi$,
+# > $\mathbb E\,\varphi(f(w)) \le \mathbb E\,\varphi(f(g)/n)$. In particular, for $a_i, t \ge 0$,
+# >
+# > $$\begin{aligned}
+# > \mathbb E \exp\Big(\!-\sum_i a_i w_i^2\Big) &\le \prod_i (1 + 2a_i/n)^{-1/2}, \\
+# > \mathbb E \exp(t w_1) &\le \exp\big(t^2/(2n)\big), \\
+# > \Pr(w_1 > t) &\le \exp(-n t^2/2).
+# > \end{aligned}$$
 #
-# $$\text{pairwise error} = \Pr\Big(w > \frac{S_{k^*}}{S_k}\sqrt{\frac{\beta}{1-\beta}}\,\Big).$$
+# To see why, write the Gaussian as its length times its direction, $g = Rw$. The two are
+# independent, and $R^2/n$ has mean 1. Since $f$ is quadratic, $f(g)/n$ is $f(w)$ times $R^2/n$. Now
+# hold $w$ fixed, and average over the length alone. We are applying $\varphi$ to a random number
+# whose mean is $f(w)$. Jensen's inequality says that such extra randomness can only raise the mean
+# of a convex function, so the result is at least $\varphi(f(w))$. Averaging over $w$ ends the proof.
 #
-# As $K$ grows, $w\sqrt K$ becomes a standard Gaussian $g$, and $K\beta$ a $\chi^2_r$ variable. The error
-# becomes a tail of Student's $t$ with $r$ degrees of freedom, and $K$ has dropped out. Now use
-# $\Pr(g > x) \le \tfrac12 e^{-x^2/2}$ and $\mathbb E\,e^{-t\chi^2_r/2} = (1+t)^{-r/2}$. The limit is at most
+# <details><summary>Proof of the three cases</summary>
 #
-# $$\tfrac12\big(1 + S_{k^*}^2/S_k^2\big)^{-r/2} = \tfrac12\,(1-\psi^2)^{r/2}.$$
+# The first takes $\varphi(y) = \exp(-y)$, and uses $\mathbb E\exp(-a g_1^2) = (1 + 2a)^{-1/2}$ for each
+# coordinate. Since $w_1$ is symmetric, the second's left side is $\mathbb E\cosh(t w_1)$. Take
+# $f(w) = w_1^2$ and $\varphi(y) = \cosh(t\sqrt y)$, which is convex for $y \ge 0$ because its power
+# series has no negative coefficient. For the third, apply Markov's inequality to $\exp(n t w_1)$, and
+# use the second. ∎
 #
-# With equal counts, every two units of rank halve it.
-
-
-# %%
-def formula(K, r):
-    """The error for equal counts, by quadrature over β."""
-    beta = np.geomspace(1e-16, 0.5, 2000)
-    w = stats.beta((K - 2) / 2, (K - 2) / 2, loc=-1, scale=2)
-    density = stats.beta.pdf(beta, r / 2, (K - r) / 2)
-    chance = w.sf(np.sqrt(beta / (1 - beta)))
-    return integrate.trapezoid(chance * density * beta, np.log(beta))
-
-
-def flat_ranks(K):
-    return [
-        {"r": r, "formula": formula(K, r), "error": rare(icl.flat_spectrum(K, r, 1))}
-        for r in [1, 4, 8, 12, 16, 24, 32, 40, 48, 56, 64, 72]
-        if r <= 0.75 * K
-    ]
-
-
-flat = chapter.sweep(flat_ranks, K=[16, 64, 256, 1024])
-flat[["K", "r", "formula", "error", "error_low", "error_high"]].tail()
-
-# %% [markdown]
-# From the theorem's $e^{-c\,r^2/K}$, appendix H.1 finds that $r \gtrsim \sqrt K$ suffices, up to
-# logarithms. By our rate,
-# $r = 3\log_2 K$ should do. It should even hold the sum of all $K-1$ rivals' errors, and so the $K$-way
-# error, below $1/\sqrt K$.
-
-
-# %%
-def all_rivals(multiple, K):
-    return (K - 1) * formula(K, multiple * np.log2(K))
-
-
-union = chapter.sweep(all_rivals, multiple=[1, 3], K=[2**6, 2**10, 2**14, 2**18])
-union.pivot_table("all_rivals", "multiple", "K")
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-drawn = flat.assign(limit=0.5 * 0.5 ** (flat.r / 2))
-widest, at_root = drawn[drawn["K"] == drawn.K.max()], drawn[drawn.r**2 == drawn.K]
-figure, axes = plots.panels(height=3.6)
-axes.set(yscale="log", xlabel="stable rank r", ylabel="pairwise error without noise")
-plots.curves(axes, drawn, "r", "error", by="K", label="K = {}", linestyle="")
-plots.curves(axes, drawn, "r", "formula", by="K", label="_", marker="", linewidth=1)
-axes.plot(widest.r, widest.limit, "--", color=plots.GREY, label="½ (1 − ψ²)^(r/2)")
-axes.scatter(at_root.r, at_root.error, 110, facecolors="none", edgecolors="black", label="r = √K")
-axes.legend()
-chapter.figure(
-    figure,
-    "flat",
-    caption="Flat spectra, equal counts and $W = I$. Solid lines join the formula's values. Points are "
-    f"from `pairwise_error`, with 95% bands of about ±{tolerance:.0%}.",
-    alt="Pairwise error on a logarithmic scale against stable rank, for four numbers of classes.",
-    data=drawn,
-)
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-ratio = Estimate(flat.error / flat.formula, flat.error_se / flat.formula)
-chapter.claim(
-    "flat-formula",
-    "This book",
-    "The formula gives the noiseless error of flat spectra. We ask for agreement within 50%.",
-    check=agrees(ratio, 1, within=0.5),
-    evidence=f"At {len(flat)} points, down to an error of {flat.formula.min():.0e}, the sampled error is "
-    f"{ratio.value.min():.2f} to {ratio.value.max():.2f} times the formula's.",
-)
-along_root = Estimate.read(at_root, "error")
-chapter.claim(
-    "root-k-suffices",
-    "Appendix H.1, stable rank",
-    r"A stable rank of $\sqrt K$ is enough to control the geometry term as $K$ grows.",
-    check=falls(along_root),
-    evidence=rf"Along $r = \sqrt K$, the noiseless pairwise error of $W = I$ is {along_root[0]:.2g} at "
-    f"$K = {at_root.K.min()}$ and {along_root[-1]:.2g} at $K = {at_root.K.max()}$.",
-    control=("the stable rank held at 4", falls(Estimate.read(flat, "error", r=4))),
-)
-small, large = (union.all_rivals * np.sqrt(union.K)).to_numpy().reshape(2, -1)
-chapter.claim(
-    "root-k-not-needed",
-    "This book",
-    r"For $W = I$ and flat spectra, $\sqrt K$ is not necessary: $r = 3\log_2 K$ keeps the noiseless "
-    r"$K$-way error below $1/\sqrt K$.",
-    check=at_most(large, 1),
-    evidence=f"From $K = {union.K.min()}$ to {union.K.max():,}, the formula's errors sum over the rivals "
-    f"to at most {large.max():.3f} of that.",
-    control=(r"$r = \log_2 K$", at_most(small, 1)),
-)
-
-# %% [markdown]
-# ## Any spectrum
+# </details>
 #
-# Nearly the same bound holds for every spectrum and every $K$, still with $W = I$ and no noise:
+# ## Stable rank is the right quantity
 #
-# $$\text{pairwise error} \le \Big(1 + \frac{K-1}{K}\,\frac{S_{k^*}^2}{S_k^2}\Big)^{-r/2}.$$
+# The [floor](theorem_5.ipynb) $e_0$ is the pairwise error of $W = I$ without noise. We call
+# $-\ln e_0$ its *exponent*.
 #
-# *Proof.* Put $A = \Lambda^2/\lambda_1^2$ in the place of $P$. Its entries $a_i$ lie between 0 and 1 and
-# sum to $r$. With $\beta = u^\top A u$ we have $\|Au\|^2 \le \beta$, so an error needs
-# $w > (S_{k^*}/S_k)\sqrt\beta$. A cap of the sphere has $\Pr(w > x) \le e^{-(K-1)x^2/2}$. So the error is
-# at most $\mathbb E\,e^{-tK\beta/2}$, where $1 + t$ is the bracket above. Stretch $u$ to a Gaussian vector,
-# whose squared length has mean $K$. By Jensen's inequality that can only raise the expectation, and it
-# becomes $\prod_i (1 + t a_i)^{-1/2}$. Finally, $1 + t a \ge (1 + t)^a$ for $a$ between 0 and 1. ∎
+# > **Theorem D (this book).** On balanced prompts, every spectrum has $e_0 \le (2 - 1/K)^{-r/2}$. If
+# > $r \le (K-1)/24$, then the exponent lies between $r/3$ and $18r$.
 #
-# So the exponent is at least of order $\psi^2 r$, where Theorem 6 has at best $\psi^2 r^2/K$. The two can
-# meet only when $r$ is of order $K$, and otherwise the theorem gives away at least a factor of $K/r$.
-# How far below the bound do particular spectra lie? And what do noise and a trained $W$ change?
+# The right class's score is spread over at least $r$ directions, and an error needs bad luck in all
+# of them. Conversely, one large coordinate along the top direction can cause an error, and its
+# chance is exponential in $r$ too.
+#
+# <details><summary>Proof</summary>
+#
+# *The floor is at most this.* Let $u$ and $v$ be the rows of $U$ for the query's class and the
+# rival, and let $D$ be diagonal with entries $\lambda_i^2$. An error is $v^\top D u > u^\top D u$.
+# Given $u$, the row $v$ is a uniform unit vector in the $K-1$ dimensions orthogonal to it, and
+# $\|Du\|^2 \le \lambda_1^2\,u^\top D u$. The lemma's third line, and then its first, give
+#
+# $$\begin{aligned}
+# e_0 &\le \mathbb E \exp\Big(\!-\frac{K-1}{2\lambda_1^2}\,u^\top D u\Big) \\
+# &\le \prod_i \Big(1 + \frac{K-1}{K}\,\frac{\lambda_i^2}{\lambda_1^2}\Big)^{-1/2}.
+# \end{aligned}$$
+#
+# For $y$ between 0 and 1 we have $1 + ay \ge (1 + a)^y$, and the ratios $\lambda_i^2/\lambda_1^2$ sum
+# to $r$. That gives the bound. The condition on $r$ implies $K \ge 25$, and then
+# $\frac12\ln(2 - 1/K) > \frac13$.
+#
+# *The floor is at least this.* By the proof of Theorem A, there is a uniformly random orthonormal
+# pair $p$, $q$ such that $q^\top D q \ge 6\,p^\top D p$ gives an error. Whatever $q$ is,
+# $p^\top D p$ has a conditional mean of at most $F/(K-1)$. By Markov's inequality, it is below twice
+# that with chance at least $\frac12$. Since $q^\top D q \ge F q_1^2/r$, an error follows if also
+# $q_1^2 \ge 12r/(K-1)$.
+#
+# The angle of the point $(q_1, q_2)$ is uniform and independent of its length, so with chance
+# $\frac13$ the first coordinate holds at least $\frac34$ of $q_1^2 + q_2^2$. That sum follows the law
+# $\operatorname{Beta}(1, K/2 - 1)$. It exceeds $y = 16r/(K-1)$ with chance $(1 - y)^{K/2 - 1}$, which
+# is at least $\exp(-16r)$ because $y \le \frac23$. The three chances multiply to
+# $e_0 \ge \exp(-16r)/6$, and $\ln 6 < 2r$. ∎
+#
+# </details>
+#
+# So in this range the spectrum's shape changes only a constant in the exponent. Would another
+# measure of spread do as well? We try the *participation ratio* $F^2/\sum_i \lambda_i^4$, where the
+# $\lambda_i$ are the singular values. It also runs from 1 to $K$.
 
 
 # %%
@@ -203,322 +134,317 @@ shapes = {"flat": icl.flat_spectrum, "power law": power_law}
 shapes["spiked"] = icl.spiked_spectrum
 
 
-def descend(shape, n_ranks, **options):
-    """Raise the stable rank until the error is below 1e-12."""
-    rows = []
-    for r in np.unique(np.geomspace(1, n_classes, n_ranks).round()):
-        error = rare(shapes[shape](n_classes, r, n_classes * signal), **options)
-        rows.append({"r": r, "error": error})
-        if error.value < 1e-12:
-            break
-    return rows
-
-
-ideal = chapter.sweep(lambda shape: descend(shape, 25), shape=shapes)
-ideal["bound"] = (2 - 1 / n_classes) ** (-ideal.r / 2)
-
-W = train(n_classes, n_training_tasks)
-noisy = {"own": 3, "rival": 3, "d": dim, "W": W, "noise": 1, "tolerance": 2 * tolerance}
-trained = chapter.sweep(lambda shape: descend(shape, 7, **noisy), shape=shapes)
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-figure, (left, right) = plots.panels(2, height=3.6, sharey=True)
-left.set(yscale="log", title="W = I, no noise")
-right.set(title="trained W, with noise")
-for panel, table in [(left, ideal), (right, trained)]:
-    plots.curves(panel, table[table.error_high > 0], "r", "error", by="shape")
-    panel.set(xlabel="stable rank r", ylabel="pairwise error")
-longest = ideal.sort_values("r")
-left.plot(longest.r, longest.bound, "--", color=plots.GREY, label="our bound")
-left.legend()
-chapter.figure(
-    figure,
-    "spectra",
-    caption=f"Three shapes of spectrum at $K = {n_classes}$, with equal counts. A curve ends once it is "
-    f"below $10^{{-12}}$, or exactly 0. The trained model has $d = {dim}$, one training set of "
-    f"$B = {n_training_tasks}$, $S = 3$ and $F/K = {signal:g}$. Bands are 95% intervals.",
-    alt="Pairwise error against stable rank for three shapes of spectrum, without and with noise.",
-    data={"ideal": ideal, "trained": trained},
-)
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-errors = Estimate.read(ideal, "error")
-chapter.claim(
-    "any-spectrum",
-    "This book",
-    "Without noise, the error of $W = I$ falls at least exponentially in the stable rank, by the bound above.",
-    check=at_most(errors, ideal.bound),
-    evidence=f"At {len(ideal)} points the error is at most {(ideal.error / ideal.bound).max():.2f} of it.",
-    control=("twice the exponent", at_most(errors, ideal.bound**2)),
-)
-middle = trained[trained.r.between(2, max(n_classes / 4, 2))]
-middle = middle[middle.groupby("r").error.transform("size") == len(shapes)]
-by_shape = Estimate.read(middle, "error", "r", "shape")
-chapter.claim(
-    "shape-matters",
-    "This book",
-    "With noise and a trained $W$, spectra of one stable rank and one energy still differ: flat ones err "
-    "more than spiked ones, and power laws are not clearly outside the two.",
-    check=falls(by_shape),
-    evidence=f"We compare stable ranks from 2 to $K/4$. The errors at one stable rank differ by a "
-    f"factor of up to {np.max(by_shape.value.max(axis=1) / by_shape.value.min(axis=1)):.1g}.",
-)
-
-# %% [markdown]
-# ## How much rank makes up for imbalance?
-#
-# Theorem 6's geometry term holds $\psi$ and $r$ only as the product $\psi r$, as if twice the rank made
-# up for half the $\psi$. But a flat spectrum's exponent is about $\psi^2 r/2$, which asks for four times the rank.
-#
-# A spiked spectrum differs again. For large $K$, its many small singular values give the right class a
-# steady lead of $\psi(r-1)$, and the large one adds the product of two Gaussians with correlation $\psi$.
-# That product falls below $-x$ with a chance of about $e^{-x/(1-\psi)}$. So we expect the exponent
-# $\psi(r-1)/(1-\psi)$, which is near $\psi r$. To test both, raise $r$ while one product is held fixed.
-
-
-# %%
-def held_fixed(shape, power, product, r):
-    psi = (product / r) ** (1 / power)
-    rival = round(1000 * np.sqrt(1 / psi**2 - 1))  # against 1000 of the query's class
-    error = rare(shapes[shape](4096, r, 1), 1000, rival, tolerance=tolerance / 4)
-    return {"psi": psi, "error": error}
-
-
-offset = chapter.sweep(
-    held_fixed,
-    shape=["spiked", "flat"],
-    power=[1, 2],
-    product=[0.25, 1, 2],
-    r=[4, 16, 64, 256],
-)
-offset[["shape", "power", "product", "r", "psi", "error"]].head(4)
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-figure, axes = plots.panels(2, sharey=True)
-for panel, (shape, rows) in zip(axes, offset.groupby("shape", sort=False), strict=True):
-    for (power, product), curve in rows.groupby(["power", "product"]):
-        style = {
-            "color": plots.COLORS[power - 1],
-            "linestyle": {0.25: ":", 1: "-", 2: "--"}[product],
-        }
-        label = f"{['ψ', 'ψ²'][power - 1]} r = {product:g}"
-        plots.curves(panel, curve, "r", "error", label=label, **style)
-    panel.set(title=shape, xlabel="stable rank r", ylabel="pairwise error without noise")
-    plots.log_x(panel, rows.r.unique())
-axes[0].legend(ncols=2, loc="upper left")
-chapter.figure(
-    figure,
-    "product",
-    caption=r"$K = 4096$ and $W = I$. Along each curve $\psi$ shrinks as $r$ grows, so a level curve "
-    "means that the two cancel. Bands are 95% intervals.",
-    alt="Error against stable rank, with either of two products held fixed, for two shapes.",
-    data=offset,
-)
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-grid = Estimate.read(offset, "error", "shape", "power", "product", "r")
-
-
-def level(curves):
-    return agrees(curves, curves.value.mean(axis=1, keepdims=True), within=0.05)
-
-
-chapter.claim(
-    "product",
-    "This book",
-    r"On spiked spectra without noise, the error follows $\psi r$ (to within 0.05).",
-    check=level(grid[0, 0]),
-    evidence=rf"At $\psi r = 1$ it is {grid[0, 0, 1, 0]:.3f} for $r = 4$ and {grid[0, 0, 1, -1]:.3f} for 256.",
-    control=(r"$\psi^2 r$", level(grid[0, 1])),
-)
-chapter.claim(
-    "flat-product",
-    "This book",
-    r"That does not carry over to flat spectra, where the error follows $\psi^2 r$ (to within 0.05).",
-    check=level(grid[1, 1]),
-    evidence=rf"From $r = 4$ to 256 it goes from {grid[1, 0, 2, 0]:.2f} to {grid[1, 0, 2, -1]:.2f} at "
-    rf"$\psi r = 2$, and from {grid[1, 1, 1, 0]:.2f} to {grid[1, 1, 1, -1]:.2f} at $\psi^2 r = 1$. "
-    r"Theorem 6 allows this, since its exponent $(\psi r)^2/K$ is tiny here.",
-    control=(r"$\psi r$", level(grid[1, 0])),
-)
-
-# %% [markdown]
-# ## The bound, term by term
-#
-# Theorem 5 has one exponent for each way to fail. We switch off all ways but one, and turn the knob that
-# belongs to it. To read off an exponent, write the error as a Gaussian tail $\Phi(-z)$ and take $z^2/2$.
-# That is $-\ln(\text{error})$ without its slowly changing prefactor, and $10^{-12}$ gives about 25.
-#
-# | way to fail | setting | knob | the theorem's exponent | we expect |
-# |---|---|---|---|---|
-# | geometry | flat, no noise, $d \ge r^2$ | $r$ | $r^2/K$ | $r \ln(2)/2$ |
-# | query noise | isotropic, huge $S$ | $F/K$ | $\sqrt{F/K}$ | $F/(4K)$ |
-# | example noise | isotropic, huge $d$ | $S$ | $\sqrt{S F^2/(dK^2)}$ | $S F^2/(4dK^2)$ |
-#
-# The last two come from treating the lead as Gaussian. Lemma 20, which we meet later, bounds the noise
-# by tails of the form $e^{-t}$, where a Gaussian has $e^{-t^2}$.
-
-
-# %%
-def exponent(error):
-    """z²/2, with the error's uncertainty carried over to first order."""
-    z = stats.norm.isf(max(error.value, 1e-300))
-    return Estimate(z**2 / 2, abs(z) * error.stderr / stats.norm.pdf(z))
-
-
-def one_term(term, knob):
-    if term == "geometry":
-        error = rare(icl.flat_spectrum(4096, knob, 1), d=10**4)
-        theorem = knob**2 / 4096
-    elif term == "query noise":
-        error, theorem = rare([knob**0.5] * 10, 10**6, 10**6, noise=1), knob**0.5
-    else:  # F/K = 10,000 and d = (F/K)², so that S is the scaled count
-        error, theorem = rare([100] * 10, knob, knob, d=10**8, noise=1), knob**0.5
-    return {"error": error, "exponent": exponent(error), "theorem": theorem}
-
-
-terms = chapter.sweep(
-    one_term,
-    term=["geometry", "query noise", "example noise"],
-    knob=[8, 12, 18, 28, 42, 64, 100],
-)
-terms[terms.knob == 100][["term", "knob", "error", "exponent", "theorem"]]
-
-# %% [markdown]
-# The last way to fail is an imperfect $W$. Appendices H and I use $W$ only through its *trace ratio*
-# $T = \operatorname{Tr} W/\|W\|_F$, which is $\sqrt d$ times its alignment. For that they put in
-# $\sqrt d/\xi$, and [a later chapter](inside_max_margin.ipynb) sharpens it to $\sqrt{d/\xi}$. So, with no other change to the proofs:
-#
-# > **Theorems 5 and 6, sharpened.** Both hold with $\sqrt\xi$ in place of $\xi$.
-#
-# This matters when tasks are few. As appendix H.1 does, we set logarithms aside and take $\xi = d/B$ for
-# $B \le d$; at our sizes the $\log^2$ term is really the larger. The examples needed become $\xi\,dK^2/F^2$, where
-# the paper has $\xi^2 dK^2/F^2$. And on an isotropic, noiseless task, the exponent $\min\{T^2, T, K\}$
-# grows from $\min\{B^2/d,\ B/\sqrt d\}$ to $\sqrt B$, as long as $K$ is not the least.
-#
-# We expect the truth to be of order $B$. If $W$ were a projection of rank $B$, the first section's
-# formula would apply, with $B$ for $r$ and $d$ for $K$. The proof has $T$ beside $T^2$ only because
-# it bounds $\|W\|$ by $\|W\|_F$. So the paper's $B/\sqrt d$ would have the right power of $B$ but lose a
-# factor of $\sqrt d$, and the sharpened form would lose $\sqrt B$.
-
-
-# %%
-def few_tasks(B, draw):
-    K = max(3, n_classes // 4)
-    W, isotropic = train(K, B), [1] * K
-    error = rare(isotropic, d=dim, W=W, tolerance=3 * tolerance)
-    lead = icl.margin_moments(isotropic, [1] * K, dim, weight=W)
+def exponent(shape, r, seed):
+    spectrum = shapes[shape](400, r, 1)
+    task = {"own": 1, "rival": 1, "dim": 400, "noise": 0, "seed": seed}
+    error = icl.pairwise_error(spectrum, **task, tolerance=4 * tolerance)
+    exponents = -np.log([error.value, error.high, error.low])
     return {
-        "error": error,
-        "exponent": exponent(error),
-        "theorem": min(B**2 / dim, B / dim**0.5),
-        "sharpened": B**0.5,
-        "examples": lead.variance / lead.mean**2,  # ∝ the S that is needed
+        "exponent": Estimate.between(*exponents),
+        "per_rank": Estimate.between(*exponents / r),
+        "per_participation": Estimate.between(*exponents * np.sum(spectrum**4)),
     }
 
 
-task_counts = sorted({max(1, dim // part) for part in (16, 8, 4, 2, 1)})
-training = chapter.sweep(few_tasks, B=task_counts, draw=range(2))
-training[["B", "error", "exponent", "theorem", "sharpened", "examples"]][::2]
+floors = chapter.sweep(exponent, shape=shapes, r=[2, 4, 8, 16])
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-knobs = ["stable rank r", "signal F/K", "examples a class S", "training tasks B"]
-parts = dict(list(terms.groupby("term", sort=False))) | {
-    "training": training.assign(knob=training.B)
-}
-figure, axes = plots.panels(4, height=2.6)
-for panel, (term, rows), knob in zip(axes, parts.items(), knobs, strict=True):
-    panel.set(title=term, xlabel=knob, ylabel="exponent")
-    panel.set_yscale("log", base=2)
-    panel.yaxis.set_major_formatter("{x:.2g}")
-    plots.log_x(panel, rows.knob.unique()[::2])
-    plots.curves(panel, rows, "knob", "exponent", label="measured")
-    panel.plot(rows.knob, rows.theorem, "--", color=plots.COLORS[1], label="Theorem 5")
-axes[3].plot(training.B, training.sharpened, "-.", color=plots.COLORS[2], label="sharpened")
-axes[3].legend()
+ends = floors[["r"]].drop_duplicates().eval("least = r / 3").eval("most = 18 * r")
+figure, axes = plots.panels()
+axes.set(yscale="log", xlabel="stable rank r", ylabel="the floor's exponent")
+plots.log_x(axes, ends.r)
+plots.curves(axes, floors, "r", "exponent", by="shape")
+axes.plot(ends.r, ends[["least", "most"]], "--", color=plots.GREY, label=["r/3 and 18r", "_"])
+figure.legend(loc="outside upper center", ncols=4)
 chapter.figure(
     figure,
-    "terms",
-    caption="Measured exponents, with 95% bands, beside the theorem's with its unknown constant and its "
-    "logarithms set to 1. Another constant would shift a dashed line, but not tilt it. The training panel has two training "
-    f"sets at each $B$, with $d = {dim}$.",
-    alt="Four panels of measured and guaranteed exponents, on logarithmic axes.",
-    data=parts,
+    "spectra",
+    caption="Three shapes of spectrum at $K = 400$, between the theorem's limits, with 95% bands.",
+    alt="The floor's exponent against stable rank, for three shapes of spectrum.",
+    data={"measured": floors, "limits": ends},
 )
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-power = {term: Estimate.slope(np.log(x.knob), np.log(x.exponent)) for term, x in parts.items()}
-noises = [power["query noise"], power["example noise"]]
-chapter.claim(
-    "geometry-exponent",
-    "This book",
-    "On flat spectra the exponent grows like $r$, not $r^2/K$: its power is within 0.2 of 1.",
-    check=agrees(power["geometry"], 1, within=0.2),
-    evidence=f"The power is {power['geometry']:.2f}, down to an error of {parts['geometry'].error.min():.0e}.",
-    control=("the theorem's power, 2", agrees(power["geometry"], 2, within=0.2)),
+per_rank, per_other = (Estimate.read(floors, name) for name in ("per_rank", "per_participation"))
+stable, other = (
+    at_least(each, 1 / 3, "the exponent over the rank")
+    & at_most(each, 18, "the exponent over the rank")
+    for each in (per_rank, per_other)
 )
 chapter.claim(
-    "noise-exponents",
-    "This book",
-    "Both noise exponents are the squares of the theorem's: their powers are within 0.2 of 1. So the "
-    "theorem has the right scale at which the error starts to fall, but too slow a fall from there.",
-    check=every(agrees(each, 1, within=0.2) for each in noises),
-    evidence=f"The power is {noises[0]:.2f} in $F/K$, and {noises[1]:.2f} in $S$.",
-    control=("the theorem's power, ½", every(agrees(each, 0.5, within=0.2) for each in noises)),
-)
-chapter.claim(
-    "training-exponent",
-    "This book",
-    "Up to $B = d$, the noiseless exponent grows like $B$: its power is within 0.35 of 1.",
-    check=agrees(power["training"], 1, within=0.35),
-    evidence=f"Over {len(training)} training sets the power is {power['training']:.2f}, down to an error "
-    f"of {training.error.min():.0e}.",
-    control=("the sharpened theorem's power, ½", agrees(power["training"], 0.5, within=0.35)),
-)
-needed = Estimate.slope(np.log(dim / training.B), np.log(training.examples))
-chapter.claim(
-    "sharpened-examples",
-    "This book",
-    r"The examples needed grow like $\xi = d/B$, as the sharpened theorem has it: within 0.35 in the power.",
-    check=agrees(needed, 1, within=0.35),
-    evidence="We take a weak signal's variance ÷ squared mean lead at $S = 1$, computed from $W$. The "
-    "examples' noise dominates it, so the $S$ needed is proportional to it. Over "
-    f"{len(training)} training sets its power is {needed:.2f}.",
-    control=(r"the power 2, of the paper's $\xi^2$", agrees(needed, 2, within=0.35)),
+    "floor-exponent",
+    "Theorem D",
+    "Stable rank, the paper's choice, fixes the floor's exponent up to a constant factor.",
+    check=stable,
+    evidence=f"We measured {len(floors)} floors, down to {np.exp(-floors.exponent.max()):.0e}.",
+    control=("the participation ratio as the rank", other),
 )
 
 # %% [markdown]
-# ## What is proved, and what is only measured
+# ## How much stable rank is enough?
 #
-# | statement | standing |
-# |---|---|
-# | The flat formula, and the bound for any spectrum | proved, for $W = I$ without noise |
-# | $r$ of order $\log K$ is enough | proved for $W = I$ without noise; open for $W_{MM}$ |
-# | Theorems 5 and 6 with $\sqrt\xi$ for $\xi$ | proved, given the paper's lemmas and assumptions |
-# | The spiked exponent, and with it the product $\psi r$ | argued for large $K$, and measured; not a law for other spectra |
-# | Noise exponents that are the squares of the theorem's | argued, and measured for $W = I$ on isotropic spectra |
-# | An exponent of order $B$ | measured, at one $K$ and one $d$ |
+# The exponent in Theorem 5's first term is at most of order $r^2/K$. From that, appendix H.1
+# concludes that a stable rank of order $\sqrt K$ suffices, up to logarithms. Theorem D's exponent is
+# of order $r$, so $\ln K$ should be enough to beat all $K-1$ rivals. This survives noise and
+# training.
 #
+# > **Theorem E (this book).** Let $W$ have a positive [trace ratio](inside_max_margin.ipynb) $T$.
+# > With absolute constants $C$ and $c$, its pairwise error on balanced prompts is at most
+# >
+# > $$C \exp\Big(\!-c \min\Big\{r,\ T,\ T\sqrt{\frac md},\ \frac{T m\sqrt S}{d}\Big\}\Big).$$
+# >
+# > In Theorem 5's setting, let $B \ge d$, with $B$ and $1/\delta$ polynomial in $K$. Then for large
+# > $K$, the trained model's $K$-way error is small once
+# > $r \gtrsim \ln K$, $m \gtrsim \xi^2\ln^2 K$ and $S \gtrsim \xi^2 \ln^2 K \cdot d/m^2$.
+#
+# The paper bounds a centre's squared length by its worst case, $\lambda_1^2$. Typically it is only
+# $m$, and [its own Lemmas 18 and 19](haar_concentration.ipynb) show that the exceptions are
+# exponentially rare in $r$.
+#
+# <details><summary>Proof</summary>
+#
+# Let $\mu$ be the query's centre, and $b$ be $\mu$ minus the rival's centre. With independent standard
+# Gaussian vectors $z$ and $z'$, the right class's lead is a positive multiple of
+#
+# $$b^\top W \mu + b^\top W z + \sqrt{2/S}\;z'^\top W(\mu + z).$$
+#
+# *The draw of $U$.* The numbers $b^\top\mu$, $\|\mu\|^2$ and $\|b\|^2/2$ are forms in the rows of $U$,
+# each with mean $m$. Their matrix $D$ is diagonal with entries $\lambda_i^2$, so $\|D\| = F/r$ and
+# $\|D\|_F^2 \le F^2/r$. Apply Lemma 19 to the first and Lemma 18 to the others, in dimension $K$.
+# Except with chance $C\exp(-cr)$, we get $b^\top\mu \ge m/2$, $\|\mu\|^2 \le 2m$ and
+# $\|b\|^2 \le 4m$. Fix such a $U$.
+#
+# *The draw of $V$.* The mean of $b^\top W\mu$ is now at least $h = m \operatorname{Tr}(W)/(2d)$. By
+# Lemma 19 in dimension $d$, with $\|W\| \le \|W\|_F$, it falls below $3h/4$ with chance at most
+# $C\exp(-c\min\{T^2, T\})$. A larger $C$ lets us drop the $T^2$.
+#
+# *The noise.* Let $\sigma_i$ be the singular values of $W$, and $\tau = 1/(2\|W\|_F)$. Averaging over
+# $z$, and then over $z'$, gives
+#
+# $$\begin{aligned}
+# \mathbb E\exp(-\tau z'^\top W z) &= \mathbb E\exp\big(\tau^2\|W^\top z'\|^2/2\big) \\
+# &= \prod_i (1 - \tau^2\sigma_i^2)^{-1/2} \le 2.
+# \end{aligned}$$
+#
+# So $z'^\top W z \le -t$ has chance at most $2\exp(-\tau t)$. The middle expression is a convex function
+# of a quadratic form. By the sphere lemma, the bound therefore still holds when either Gaussian is
+# replaced by a uniform vector of length $\sqrt d$. Given $U$, both $b$ and $\mu$ point in uniform
+# directions, and their lengths are at most $2\sqrt m$. So the two terms with one noise vector each
+# fall below $-h/5$ with an exponent of order at least $T\sqrt{m/d}$. The term with both does so with
+# an exponent of order $Tm\sqrt S/d$. Outside all these events, the lead is at least
+# $3h/4 - 3h/5 > 0$.
+#
+# *The trained model.* By appendix G.2, all but a share $6\delta$ of training sets give
+# $T \gtrsim \sqrt d/\xi$. Here $\xi = O(\ln^2 K)$ and $d \ge K$, so $T$ outgrows $\ln K$. The three
+# conditions make the other entries of the minimum a large multiple of $\ln K$. Now sum over the
+# $K-1$ rivals. ∎
+#
+# With unequal counts, the same steps turn the entry $r$ into $\min\{\psi r, \psi^2F^2/\sum_i\lambda_i^4\}$,
+# where $\psi$ is the imbalance factor of [Theorem 6](theorem_6.ipynb).
+#
+# </details>
+#
+# We let the stable rank of a flat spectrum grow with $K$ by three rules, and sum the pairwise
+# errors over the rivals, which bounds the $K$-way error. The signal grows like $\ln^2 K$, as the
+# theorem asks. We train three models, with $d$ and $B$ in proportion to $K$. Only with $W = I$ can we
+# afford sizes at which $3\log_2 K$ is below $\sqrt K$.
+
+
+# %%
+def train(share):
+    K, d, B = (max(3, round(share * n)) for n in (n_classes, dim, n_training_tasks))
+    spectrum = icl.spiked_spectrum(K, stable_rank=0.6 * K, energy=2.4 * K * d)
+    options = {"seed": chapter.seed(f"training {K}"), "device": chapter.device}
+    tasks = icl.sample_tasks(spectrum, [3] * K, d, B, **options)
+    return K, icl.max_margin(tasks).weight
+
+
+rules = {"log₂K": np.log2, "√K": np.sqrt, "3 log₂K": lambda K: 3 * np.log2(K)}
+weights = dict(train(share) for share in (1 / 9, 4 / 9, 1))
+
+
+def all_rivals(model, rule, K, seed):
+    W = weights[K] if model == "trained" else None
+    r, d = min(round(rules[rule](K)), K), K if W is None else len(W)
+    spectrum = icl.flat_spectrum(K, r, K * signal * (np.log2(K) / 4) ** 2)
+    error = icl.pairwise_error(spectrum, 3, 3, d, W, seed=seed, tolerance=tolerance)
+    return {"r": r, "summed": Estimate.between(*(K - 1) * np.array(error))}
+
+
+trained = chapter.sweep(all_rivals, model=["trained"], rule=rules, K=weights)
+ideal = chapter.sweep(all_rivals, model=["I"], rule=rules, K=[64, 256, 1024, 4096])
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+figure, axes = plots.panels(2, height=3.3)
+for panel, table, title in zip(axes, [trained, ideal], ["trained W", "W = I"], strict=True):
+    panel.set(yscale="log", xlabel="classes K", ylabel="error, summed over the rivals", title=title)
+    plots.log_x(panel, table.K.unique())
+    plots.curves(panel, table, "K", "summed", by="rule", label="r = {}")
+figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+chapter.figure(
+    figure,
+    "flat",
+    caption="A curve falls if the stable rank grows fast enough. Here $S = 3$, and bands are 95% "
+    "intervals.",
+    alt="The summed error against the number of classes, for three rules for the stable rank.",
+    data={"trained": trained, "identity": ideal},
+)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+enough = {
+    rule: falls(Estimate.read(trained, "summed", rule=rule), "the summed error")
+    & falls(Estimate.read(ideal, "summed", rule=rule), "the summed error")
+    for rule in rules
+}
+chapter.claim(
+    "root-k-suffices",
+    "Appendix H.1, stable rank",
+    r"A stable rank of $\sqrt K$ keeps the error falling as classes are added.",
+    check=enough["√K"],
+    evidence="Each trained model has one training set.",
+    control=(r"$r = \log_2 K$", enough["log₂K"]),
+)
+chapter.claim(
+    "log-k-suffices",
+    "Theorem E",
+    r"A stable rank of order $\ln K$ is already enough, also for the trained model.",
+    check=enough["3 log₂K"],
+    evidence=rf"We took $r = 3\log_2 K$, up to $K = {max(weights)}$ trained and 4,096 with $W = I$.",
+    control=("a third of that rank", enough["log₂K"]),
+)
+
+# %% [markdown]
+# ## The exact threshold for flat spectra
+#
+# A multiple of $\ln K$ is enough, but not every multiple. For flat spectra we can say which,
+# and so no smaller order than $\ln K$ can serve every spectrum.
+#
+# > **Theorem F (this book).** Take $W = I$, no noise, balanced prompts, and a flat spectrum whose
+# > $r/\ln K$ tends to $\gamma > 0$ as $K$ grows. The $K$-way error tends to 1 if $\gamma < 2$, and to
+# > 0 if $\gamma > 2$.
+#
+# On a common scale, the right class scores about $\sqrt r$, and each rival scores a standard
+# Gaussian. The largest of $K-1$ such Gaussians is close to $\sqrt{2\ln K}$.
+#
+# <details><summary>Proof</summary>
+#
+# Up to a common factor, the scores are one column of a uniformly random projection of rank $r$. The
+# right class has the diagonal entry $y$, whose law is $\operatorname{Beta}(r/2, (K-r)/2)$. A column of
+# a projection has squared length $y$, so the other $K-1$ entries have squared length $y(1 - y)$.
+# Rotating the rivals' coordinates leaves the projection's law unchanged. So the direction $w$ of
+# those entries is uniform and independent of $y$, and the $K$-way error is
+#
+# $$\Pr\Big(\max_k w_k > \sqrt{y/(1-y)}\Big).$$
+#
+# Write $y/(1-y)$ as a ratio of independent $\chi^2$ variables with $r$ and $K - r$ degrees of freedom,
+# and $w$ as a Gaussian vector over its length. By the law of large numbers, $Ky/(1-y)$ over $r$ tends
+# to 1 in probability. So does $K\max_k w_k^2$ over $2\ln K$, as for the largest of $K-1$ Gaussians.
+# The event therefore comes down to $2\ln K > r$. ∎
+#
+# </details>
+#
+# The limit is approached far too slowly to simulate. So we compute the chance that the largest of
+# those Gaussians beats the length of a Gaussian vector in $r$ dimensions, and check that formula by
+# simulation. At $K = 10^{100}$, its turn from 0.9 to 0.1 should lie within 0.25 of $\gamma = 2$. Summing
+# over the rivals is too crude for this, because they all win together when the right class scores low.
+
+
+# %%
+def formula(K, r):
+    own = stats.chi.ppf((np.arange(500) + 0.5) / 500, r)
+    return 1 - np.mean(np.exp((K - 1) * stats.norm.logcdf(own)))
+
+
+def summed_over_rivals(K, r):
+    return (K - 1) * stats.t.sf(np.sqrt(r), r)
+
+
+def turning_points(error, K=1e100):
+    """The values of r / ln K at which the error passes 0.9 and 0.1."""
+    first = optimize.brentq(lambda r: error(K, r) - 0.9, 1, 1000)
+    last = optimize.brentq(lambda r: error(K, r) - 0.1, 1, 1000)
+    return np.array([first, last]) / np.log(K)
+
+
+def simulated(r, seed):
+    options = {"seed": seed, "noise": 0, "device": chapter.device}
+    spectrum = icl.flat_spectrum(1000, r, 1)
+    error = icl.error_rate(spectrum, [1] * 1000, 1000, n_tasks=n_tasks, **options)
+    return {"gamma": r / np.log(1000), "error": error, "formula": formula(1000, r)}
+
+
+def predicted(digits, gamma):
+    return formula(10.0**digits, gamma * digits * np.log(10))
+
+
+n_tasks = chapter.size(smoke=500, recorded=10_000, paper=100_000)
+counted = chapter.sweep(simulated, r=[4, 8, 12, 16, 20, 24])
+limits = chapter.sweep(predicted, digits=[3, 12, 100], gamma=np.linspace(0.5, 3.5, 61))
+turns, summed_turns = turning_points(formula), turning_points(summed_over_rivals)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+figure, axes = plots.panels()
+axes.set(xlabel="r / ln K", ylabel="K-way error")
+plots.curves(axes, limits, "gamma", "predicted", by="digits", label="$K = 10^{{{}}}$", marker="")
+bars = np.abs(counted[["error_low", "error_high"]].to_numpy().T - counted.error.to_numpy())
+axes.errorbar(counted.gamma, counted.error, bars, fmt="ko", ms=3, label="simulated, K = 1000")
+axes.axvline(2, color=plots.GREY, ls="--")
+axes.legend(loc="upper right")
+chapter.figure(
+    figure,
+    "threshold",
+    caption="The formula's curves steepen into a step at 2. Bars are 95% intervals.",
+    alt="K-way error against the ratio of rank to ln K, for three numbers of classes.",
+    data={"formula": limits, "simulated": counted},
+)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+fits = agrees(Estimate.read(counted, "error"), counted.formula, 0.05, "the simulated error")
+sharp, blunt = (agrees(each, 2, 0.25, "the turning point") for each in (turns, summed_turns))
+chapter.claim(
+    "flat-threshold",
+    "Theorem F",
+    r"Without noise, flat spectra turn from hard to easy at a rank of $2\ln K$.",
+    check=fits & sharp,
+    evidence=f"Each simulation has {n_tasks:,} tasks; at $K = 10^{{100}}$ the formula turns between "
+    f"{turns[0]:.2f} and {turns[1]:.2f}.",
+    control=("the sum over the rivals as the formula", blunt),
+)
+
+# %% [markdown]
 # ## Try it
 #
-# **Exercise 1.** For large $K$ and equal counts, by what factor should one more unit of stable rank cut
-# a spiked spectrum's error? Measure it from $r = 10$ to 11.
+# **Exercise 1.** [Theorem 6](theorem_6.ipynb) suggests that twice the stable rank makes up for half
+# the imbalance factor $\psi$. Hold $\psi r = 2$, and raise $r$ from 16 to 256. Does the floor stay
+# level?
+
 
 # %% tags=["solution"] jupyter={"source_hidden": true}
-tenth, eleventh = (rare(icl.spiked_spectrum(100_000, r, 1), tolerance=0.03) for r in (10, 11))
+def imbalanced(shape, r):
+    rival = round(1000 * np.sqrt((r / 2) ** 2 - 1))
+    task = (shapes[shape](4096, r, 1), 1000, rival, 4096)
+    return Estimate.of(icl.pairwise_error(*task, noise=0, seed=chapter.seed(f"{shape} {r}")))
+
+
 chapter.solution(
-    rf"By $e^{{\psi/(1-\psi)}}$, which is {np.exp(1 + np.sqrt(2)):.1f}, against $\sqrt2$ for a flat "
-    f"spectrum. The error goes from {tenth:.2g} to {eleventh:.2g}, a factor of "
-    f"{tenth.value / eleventh.value:.1f}."
+    f"For a spiked spectrum it goes from {imbalanced('spiked', 16):.3f} to "
+    f"{imbalanced('spiked', 256):.3f}, and for a flat one from {imbalanced('flat', 16):.3f} to "
+    rf"{imbalanced('flat', 256):.3f}. A flat spectrum's exponent is about $\psi^2 r/2$, so it needs "
+    r"four times the rank. Theorem 6 allows this, since its exponent $(\psi r)^2/K$ is tiny here."
 )
 
 # %% [markdown]
-# **Exercise 2.** Does the scaled count alone set the exponent? Keep $S = 1$ and
-# $S F^2/(dK^2) = 100$, and lower $d$ from $10^8$ to 100. What happens to the exponent, and why?
+# **Exercise 2.** Theorem E's exponent for the query's noise grows like $\sqrt m$. Is that the true
+# rate? Double the signal of an isotropic spectrum, with a very long prompt.
 
 # %% tags=["solution"] jupyter={"source_hidden": true}
-wide, narrow = (exponent(rare([(100 * d) ** 0.25] * 10, d=d, noise=1)) for d in (10**8, 100))
+weak, strong = (
+    Estimate.of(icl.pairwise_error([m**0.5] * 10, 10**6, 10**6, 10, seed=chapter.seed(f"m = {m}")))
+    for m in (50, 100)
+)
 chapter.solution(
-    f"It goes from {wide:.1f} to {narrow:.1f}. The signal $F/K$ is then only 100, so the noise terms that "
-    "it multiplies count as well. The expected exponents hold where one way to fail dominates."
+    f"From $m = 50$ to 100, the error goes from {weak:.2g} to {strong:.2g}, so its exponent grows by a "
+    f"factor of {np.log(strong.value) / np.log(weak.value):.1f}. The lead is Gaussian here, and the "
+    "true exponent is about $m/4$. Both our theorem and the paper's have the right scale at which the "
+    "error starts to fall, but too slow a fall from there."
 )

@@ -9,10 +9,10 @@
 # %% [markdown]
 # # Theorem 5: isotropy lowers the error
 #
-# We train on well-spread classes and test on classes of any shape, with $S$ examples of each.
-# **How often is the trained model wrong, and what does that depend on?** This chapter computes the
-# real max-margin solution and measures each dependence that the theorem predicts. It covers section
-# 3.2 and appendix H.
+# We train on well-spread classes, and test on classes of any shape. **How often is the trained
+# model wrong, and can more examples always put it right?** This chapter tests the paper's bound
+# (section 3.2 and appendix H), and then adds two theorems of the book's own, which are not peer
+# reviewed.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -26,565 +26,442 @@ training_count: int = 3  # examples a class in training
 count: int = 3  # examples a class in testing, S
 signal: float = 48.0  # a test centre's mean squared length, F/K; appendix J.1 has 48
 
-# %%
-from functools import cache
-
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 import numpy as np
-import torch
+import pandas as pd
 from scipy.optimize import brentq
 
 import isotropy_icl as icl
 from isotropy_icl.chapter import Chapter, plots
-from isotropy_icl.stats import Estimate, agrees, at_least, at_most, falls, rises
-from isotropy_icl.tasks.haar import haar_frames
+from isotropy_icl.stats import Estimate, agrees, at_least, at_most, falls
 
 chapter = Chapter(
     globals(),
     n_classes={"smoke": 16, "recorded": 64, "paper": 128},
-    dim={"smoke": 32, "recorded": 256, "paper": 512},
-    n_training_tasks={"smoke": 64, "recorded": 512, "paper": 1024},
+    dim={"smoke": 32, "recorded": 128, "paper": 512},
+    n_training_tasks={"smoke": 64, "recorded": 256, "paper": 1024},
     n_tasks={"smoke": 2_000, "recorded": 25_000, "paper": 400_000},
 )
 
 # %% [markdown]
 # ## The statement
 #
-# The theorem bounds the *pairwise* error: the chance that one particular wrong class $k$ outscores the
-# query's class $k^*$. The *$K$-way* error, that any wrong class does, is at most $K-1$ times as large.
+# As in [the setting](setting.ipynb), there are $K$ classes in $d$ dimensions. The test spectrum
+# $\lambda_1 \ge \dots \ge \lambda_K$ has energy $F$ and stable rank $r$, and the prompt holds $S$
+# examples of each class. The *pairwise error* is the chance that one particular rival outscores the
+# query's class. The *$K$-way error*, that any rival does, is at most $K-1$ times as large.
 #
-# > **Theorem 5.** Under Assumptions 2 to 4 and 10, for all but a share $6\delta$ of training sets, the
-# > pairwise error of $W_{MM}$ on a test spectrum with energy $F$ and stable rank $r$ is at most
+# > **Theorem 5.** Suppose that Assumptions 2, 3, 4 and 10 hold, and $0 < \delta < 1/6$. With
+# > probability at least $1 - 6\delta$ over $B$ training tasks, the max-margin solution $W$ has, on a
+# > balanced prompt, a pairwise error of at most
 # >
-# > $$\underbrace{C' \exp\!\Big(\!-\frac{c\,r}{K} \min\Big\{\frac{d\,r}{\xi^2 K}, \frac{\sqrt d}{\xi}, r\Big\}\Big)}_{\text{geometry}} + \underbrace{6 \exp\!\Big(\!-\frac{c}{\xi K} \min\Big\{\lambda_1 r, \frac{\sqrt S\,F}{\sqrt d}\Big\}\Big)}_{\text{noise}},$$
+# > $$\begin{aligned}
+# > & C' \exp\Big(\!-\frac{c\,r}{K} \min\Big\{\frac{d\,r}{\xi^2 K}, \frac{\sqrt d}{\xi}, r\Big\}\Big) \\
+# > & + 6 \exp\Big(\!-\frac{c}{\xi K} \min\Big\{\lambda_1 r, \frac{\sqrt S\,F}{\sqrt d}\Big\}\Big),
+# > \end{aligned}$$
 # >
-# > where $c$ and $C'$ are unnamed constants and $\xi = O\big(\max\{d/B, \log^2(B^2K^2/\delta)\}\big)$.
+# > where $c$ and $C'$ are positive constants and $\xi = O\big(\max\{d/B, \log^2(B^2K^2/\delta)\}\big)$.
 #
-# Read it as two ways to fail. The centres may be badly *placed*, so that even noiseless data misleads
-# the model; a higher stable rank helps with that, but more examples do not.
-# Or the *noise* may drown them; more examples and a
-# stronger signal help with that. The factor $\xi$ is the price of training on only $B$ tasks.
+# The two terms are two ways to fail. The centres may be so badly placed that even noiseless data
+# misleads the model, or the noise may drown them. The factor $\xi$ is the price of training on only
+# $B$ tasks.
 #
-# **The idea of the proof.** Test tasks are rotated at random, so on average only the part of $W$ that
-# is a multiple of the identity does any good, while all of $W$ passes noise. What counts is therefore
-# the *alignment* $\operatorname{Tr} W / (\sqrt d\,\|W\|_F)$, the cosine between $W$ and $I$.
-# [Appendix G](inside_max_margin.ipynb) shows that it is at least of order $1/\xi$. The right class
-# then leads on average, and [appendix F](haar_concentration.ipynb) shows that the lead rarely
-# fluctuates away.
+# **The idea of the proof.** The rival's score minus the right one is a sum of four terms. The first,
+# $X_1$, holds only the centres. The others hold the query's noise ($X_2$), the examples' noise
+# ($X_3$), and both ($X_4$).
 #
-# ## Train the model
+# > **Remark 23.** For any $t > 0$, the chance that $X_1 + X_2 + X_3 + X_4 > 0$ is at most
+# > $\Pr(X_1 > -t) + \sum_{i=2}^4 \Pr(|X_i| \ge t/4)$.
 #
-# Our training spectrum scales up the paper's: stable rank $0.6K$, and $\sigma_1^2 = 4d$.
+# Only $X_1$ has a nonzero mean, $-\operatorname{Tr}(W)\,F/(dK)$. This is the right class's head
+# start, and the proof takes $t$ to be half of it. [Appendix G](inside_max_margin.ipynb) shows that
+# training makes the trace large, and [appendix F](haar_concentration.ipynb) shows that each of the
+# four events is then rare.
+#
+# ## Stable rank helps
+#
+# We compute the max-margin solution on a scaled-up version of the paper's training spectrum. Then
+# we raise the stable rank of a spiked test spectrum, at a fixed energy.
 
 
 # %%
-def training_spectrum(K, d):
-    return icl.spiked_spectrum(K, stable_rank=0.6 * K, energy=2.4 * K * d)
-
-
-@cache
-def train(K, d, B, draw=0):
-    options = {"seed": chapter.seed(), "device": chapter.device}
-    counts = [training_count] * K
-    tasks = icl.sample_tasks(training_spectrum(K, d), counts, d, B, **options)
+def train(K, d, B):
+    spectrum = icl.spiked_spectrum(K, stable_rank=0.6 * K, energy=2.4 * K * d)
+    options = {"seed": chapter.seed(f"training {K}"), "device": chapter.device}
+    tasks = icl.sample_tasks(spectrum, [training_count] * K, d, B, **options)
     return icl.max_margin(tasks).weight
 
 
-def alignment(W):
-    return np.trace(W) / (np.sqrt(len(W)) * np.linalg.norm(W))
+def simulate(spectrum, S, d, W, seed, effort=1, noise=1):
+    """The errors on balanced prompts. W = None is the identity."""
+    options = {"n_tasks": effort * n_tasks, "noise": noise, "device": chapter.device}
+    return icl.error_rate(spectrum, [S] * len(spectrum), d, 0, W, seed=seed, **options)
 
 
-def errors(spectrum, S, d, W, n=n_tasks, noise=1):
-    """Both errors of a balanced prompt with S examples a class. W = None is W = I."""
-    options = {"seed": chapter.seed(), "noise": noise, "device": chapter.device}
-    error = icl.error_rate(spectrum, [S] * len(spectrum), d, 0, W, max(n, 1), **options)
-    return {"pairwise": error.pairwise[1], "k_way": error}
+def spiked_error(model, S, r, seed):
+    spectrum = icl.spiked_spectrum(n_classes, r, n_classes * signal)
+    return {"error": simulate(spectrum, S, dim, models[model], seed).pairwise[1]}
 
 
 W = train(n_classes, dim, n_training_tasks)
-print(f"The alignment is {alignment(W):.2f}.")
-
-# %% [markdown]
-# ## What the error depends on
-#
-# First vary the test task, one quantity at a time. The identity matrix, which has alignment 1, shows
-# what perfect training would give. As a control, $W$ with its trace removed has alignment 0.
-
-
-# %%
-def vary_the_task(K, d, W, n=n_tasks):
-    base = {"rank": K / 2, "S": count, "signal": signal}
-    grids = {
-        "rank": np.geomspace(1, K, 7),
-        "S": [1, 2, 4, 8, 16, 32],
-        "signal": signal * 2.0 ** np.arange(-4, 2),
-    }
-
-    def one_quantity(varied):
-        for task in (base | {varied: value} for value in grids[varied]):
-            spectrum = icl.spiked_spectrum(K, task["rank"], K * task["signal"])
-            yield task | errors(spectrum, task["S"], d, W, n)
-
-    return chapter.sweep(lambda varied: list(one_quantity(varied)), varied=grids)
-
-
-trained = vary_the_task(n_classes, dim, W)
-ideal = vary_the_task(n_classes, dim, None)
-traceless = W - np.trace(W) / dim * np.eye(dim)
-broken = vary_the_task(n_classes, dim, traceless, n_tasks // 10)
-trained[["varied", "rank", "S", "signal", "pairwise", "k_way"]].head()
+models = {"trained": W, "traceless": W - np.trace(W) / dim * np.eye(dim)}
+ranks, lengths = np.geomspace(1, n_classes, 7), sorted({1, count, 10 * count})
+by_rank = chapter.sweep(spiked_error, model=["trained"], S=lengths, r=ranks)
+traceless = chapter.sweep(spiked_error, model=["traceless"], S=[count], r=ranks[::3])
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-AXES = {"rank": "stable rank r", "S": "examples a class S", "signal": "signal F/K"}
-figure, axes = plots.panels(3, columns=3, height=2.9, sharey=True)
-for panel, (x, label) in zip(axes, AXES.items(), strict=True):
-    rows, best = trained[trained.varied == x], ideal[ideal.varied == x]
-    panel.set(yscale="log", xlabel=label, ylabel="error")
-    plots.log_x(panel, rows[x].round(1)[::2])
-    plots.curves(panel, rows, x, "k_way", label="K-way, trained", color=plots.COLORS[1], marker="s")
-    plots.curves(panel, rows, x, "pairwise", label="pairwise, trained")
-    plots.curves(panel, best, x, "pairwise", label="pairwise, W = I", color=plots.GREY, ls="--")
-axes[0].legend(loc="lower left")
+figure, axes = plots.panels()
+axes.set(yscale="log", xlabel="stable rank r", ylabel="pairwise error")
+plots.log_x(axes, ranks.round(1))
+plots.curves(axes, by_rank, "r", "error", by="S", label="S = {}")
+plots.curves(axes, traceless, "r", "error", label="trace removed", color=plots.GREY, ls="--")
+axes.legend(loc="lower left")
 chapter.figure(
     figure,
     "test-task",
-    caption=f"Error at $K = {n_classes}$ and $d = {dim}$, around a spiked spectrum with "
-    f"$r = {n_classes / 2:g}$, $S = {count}$ and $F/K = {signal:g}$. Each point is {n_tasks:,} tasks, "
-    "with a 95% band; a triangle is the upper limit where no error was seen.",
-    alt="Three panels of error against stable rank, examples a class and signal strength.",
-    data={"trained": trained, "identity": ideal},
+    caption=f"More examples help little at a low stable rank. Here $K = {n_classes}$, $d = {dim}$, "
+    f"$B = {n_training_tasks}$ and $F/K = {signal:g}$. Throughout, bands are 95% intervals, and a "
+    "triangle is an upper limit where no error was seen.",
+    alt="Pairwise error against stable rank, for several prompt lengths.",
+    data={"trained": by_rank, "traceless": traceless},
 )
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-by_rank, by_count, by_signal = (Estimate.read(trained, "pairwise", varied=x) for x in AXES)
-control = {x: falls(Estimate.read(broken, "pairwise", varied=x)) for x in AXES}
+trends = [Estimate.read(table, "error", "S", "r") for table in (by_rank, traceless)]
 chapter.claim(
     "stable-rank-helps",
-    "Theorem 5, stable rank",
+    "Section 3.2",
     "At fixed energy, the error on spiked spectra falls as the stable rank rises.",
-    check=falls(by_rank),
-    evidence=f"The pairwise error is {by_rank[0]:.3f} at stable rank 1 and {by_rank[-1]:.4f} at "
-    f"{n_classes}, with {n_tasks:,} tasks at each of 7 values.",
-    control=("the trace removed from $W$", control["rank"]),
-)
-chapter.claim(
-    "examples-and-signal-help",
-    "Theorem 5, examples and signal",
-    "The error falls with more examples, and with a stronger signal.",
-    check=falls(by_count) & falls(by_signal),
-    evidence=f"The pairwise error goes from {by_count[0]:.3f} at $S = 1$ to {by_count[-1]:.4f} at "
-    f"$S = 32$, and from {by_signal[0]:.3f} to {by_signal[-1]:.4f} as the signal grows 32-fold.",
-    control=("the trace removed from $W$", control["S"] & control["signal"]),
+    check=falls(trends[0], "the pairwise error"),
+    evidence=f"One trained model met {n_tasks:,} tasks at each point.",
+    control=("the trace removed from $W$", falls(trends[1], "the pairwise error")),
 )
 
 # %% [markdown]
-# Now vary the training. Each point needs a new solution, so we use fewer classes, and we repeat it
-# with several training sets.
-
-# %%
-small_K = max(3, n_classes // 4)
-small_d = max(small_K, dim // 4)
-n_draws = chapter.size(smoke=2, recorded=6, paper=20)
-test = icl.spiked_spectrum(small_K, small_K / 2, small_K * signal / 2)
-
-
-def pairwise(d, B):
-    weights = [train(small_K, d, B, draw) for draw in range(n_draws)]
-    found = [errors(test, count, d, W, n_tasks // 4) for W in weights]
-    return Estimate.mean([each["pairwise"].value for each in found])
-
-
-task_counts = sorted({max(1, round(small_d * 2.0**n)) for n in range(-3, 3)})
-dims = sorted({max(small_K, round(small_d * 2.0**n)) for n in range(-2, 2)})
-by_tasks = chapter.sweep(pairwise, d=[small_d], B=task_counts)
-by_dim = chapter.sweep(pairwise, d=dims, B=[small_d])
-best = chapter.sweep(lambda d: errors(test, count, d, None, 4 * n_tasks), d=dims)
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-figure, (left, right) = plots.panels(2, height=2.9, sharey=True)
-left.set(yscale="log", xlabel="training tasks B", ylabel="pairwise error", title=f"d = {small_d}")
-right.set(xlabel="dimension d", ylabel="pairwise error", title=f"B = {small_d}")
-plots.log_x(left, task_counts)
-plots.log_x(right, dims)
-plots.curves(left, by_tasks, "B", "pairwise", label="trained")
-left.axhline(best.pairwise[dims.index(small_d)], color=plots.GREY, ls="--", label="W = I")
-plots.curves(right, by_dim, "d", "pairwise")
-plots.curves(right, best, "d", "pairwise", color=plots.GREY, ls="--")
-left.legend()
-chapter.figure(
-    figure,
-    "training",
-    caption=f"Error at $K = {small_K}$, $r = {small_K / 2:g}$, $S = {count}$ and $F/K = {signal / 2:g}$. "
-    f"Points are means over {n_draws} training sets, each tested on {n_tasks // 4:,} tasks, with 95% bands.",
-    alt="Two panels: error against the number of training tasks, and against the dimension.",
-    data={"tasks": by_tasks, "dimension": by_dim, "identity": best},
-)
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-with_tasks, with_dim = Estimate.read(by_tasks, "pairwise"), Estimate.read(by_dim, "pairwise")
-chapter.claim(
-    "tasks-help-dimension-hurts",
-    "Theorem 5, training tasks and dimension",
-    "The error falls with more training tasks, and rises with the dimension.",
-    check=falls(with_tasks) & rises(with_dim),
-    evidence=f"Over {n_draws} training sets, the pairwise error goes from {with_tasks[0]:.3f} at "
-    f"$B = {task_counts[0]}$ to {with_tasks[-1]:.3f} at $B = {task_counts[-1]}$, and from "
-    f"{with_dim[0]:.3f} at $d = {dims[0]}$ to {with_dim[-1]:.3f} at $d = {dims[-1]}$.",
-    control=(
-        r"the error said to fall with $d$, as the geometry term's $\sqrt d$ alone suggests",
-        falls(with_tasks) & falls(with_dim),
-    ),
-)
-
-# %% [markdown]
-# ## The four terms of the proof
+# ## Putting the bound to the test
 #
-# Write the query as $\mu_{k^*} + z'$, and gather the noise of both classes' examples in $z$. Up to a
-# positive factor, the wrong class's lead is a sum of four terms:
+# The paper gives no values for its constants, so we choose them. We take $C' = 1$, and for $\xi$
+# the quantity that it stands for in the proof, $\sqrt d\,\|W\|_F/\operatorname{Tr} W$. We find the
+# largest $c$ that keeps the bound above a small model's errors, and keep three quarters of it to
+# allow for the coarse grid. That bound must then hold for a model four times the size.
 #
-# $$\underbrace{(\mu_k - \mu_{k^*})^\top W \mu_{k^*}}_{X_1:\ \text{geometry}} + \underbrace{(\mu_k - \mu_{k^*})^\top W z'}_{X_2:\ \text{query noise}} + \sqrt{\tfrac2S} \underbrace{z^\top W \mu_{k^*}}_{X_3:\ \text{example noise}} + \sqrt{\tfrac2S} \underbrace{z^\top W z'}_{X_4:\ \text{both}}.$$
+# The first term dominates when the signal $m = F/K$ is very strong, so we include such tasks. We
+# use flat spectra, which err more than spiked ones. Many errors are then too rare to count, so
+# `pairwise_error` draws tasks from a law that makes errors common, and weights them back.
 #
-# Only $X_1$ has a mean, $-h$ with $h = \operatorname{Tr}(W)\,F/(dK)$: the right class's head
-# start.
-#
-# > **Remark 23.** An error needs $X_1$ to lose half of the head start, or another term, with its factor,
-# > to reach $h/8$.
-#
-# Otherwise the sum is below $-h/2 + 3h/8 < 0$. The proof adds up the chances of those four events. Which
-# of them matter?
-
-# %%
-generator = torch.Generator().manual_seed(chapter.seed())
-n_pairs = int(np.clip(n_tasks // 4, 2, 20_000))
-
-
-def four_terms(rank):
-    # Two rows of U fix the two centres' lengths and angle. V then turns them at random.
-    spectrum = torch.tensor(icl.spiked_spectrum(n_classes, rank, n_classes * signal))
-    rows = haar_frames(n_pairs, n_classes, 2, generator) * spectrum[:, None]
-    in_plane = torch.linalg.qr(rows, mode="r").R
-    centers = haar_frames(n_pairs, dim, 2, generator) @ in_plane
-    own, rival = centers.permute(2, 0, 1).numpy()
-    z, z_query = chapter.random.normal(size=(2, n_pairs, dim))
-    lefts = [(rival - own) @ W, np.sqrt(2 / count) * z @ W]
-    X = np.array([(a * b).sum(axis=1) for a in lefts for b in (own, z_query)])
-    X /= np.trace(W) / dim * signal  # in units of the head start h
-    bad = np.vstack([X[:1] >= -1 / 2, np.abs(X[1:]) >= 1 / 8])
-    return {
-        "term": ["X₁ geometry", "X₂ query noise", "X₃ example noise", "X₄ both"],
-        "mean": Estimate.mean(X, axis=1),
-        "variance": Estimate.mean((X - X.mean(axis=1, keepdims=True)) ** 2, axis=1),
-        "chance": Estimate.frequency(bad.sum(axis=1), n_pairs),
-        "error": Estimate.frequency(np.sum(X.sum(axis=0) > 0), n_pairs),
-    }
-
-
-terms = chapter.sweep(four_terms, rank=np.geomspace(1, n_classes, 7))
-terms[["rank", "term", "mean", "variance", "chance", "error"]].tail(4)
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-geometry = terms[terms.term == "X₁ geometry"]
-figure, (left, right) = plots.panels(2)
-for panel, label in [(left, "variance ÷ h²"), (right, "chance of the term's bad event")]:
-    panel.set(yscale="log", xlabel="stable rank r", ylabel=label)
-    plots.log_x(panel, geometry["rank"].round(1)[::2])
-plots.curves(left, terms, "rank", "variance", by="term")
-plots.curves(right, terms, "rank", "chance", by="term", label="_")
-plots.curves(right, geometry, "rank", "error", label="pairwise error", color="black", ls=":")
-left.legend()
-right.legend()
-chapter.figure(
-    figure,
-    "four-terms",
-    caption="The variance of each term, and the chance that it passes the proof's threshold, beside the "
-    f"chance of an actual error. {n_pairs:,} tasks a point, with 95% bands.",
-    alt="The size of four terms, and the chance that each passes its threshold, against stable rank.",
-    data=terms,
-)
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-lead = Estimate(-geometry["mean"].mean(), np.linalg.norm(geometry.mean_se) / len(geometry))
-chapter.claim(
-    "head-start",
-    "Appendix H",
-    r"The right class's mean head start is $h = \operatorname{Tr}(W)\,F/(dK)$, for any spectrum.",
-    check=agrees(lead, 1, within=0.05),
-    evidence=f"Over {n_pairs:,} tasks at each of 7 stable ranks it is {lead:.3f} times $h$.",
-)
-from_terms, summed = Estimate.read(geometry, "error"), terms.groupby("rank").chance.sum().to_numpy()
-chapter.claim(
-    "remark-23",
-    "Remark 23",
-    "The four terms make up the error, which is at most the sum of the chances of their bad events.",
-    check=agrees(from_terms - by_rank, 0, within=0.05) & at_most(by_rank, summed),
-    evidence=f"Their sum is positive as often as `error_rate` errs, to within "
-    f"{np.abs(from_terms.value - by_rank.value).max():.3f} at 7 stable ranks. At stable rank "
-    f"{n_classes} the four chances sum to {summed[-1]:.2f}, against an error of {by_rank[-1]:.4f}. "
-    f"The sum is at least {summed.min():.2f} at every rank. Above 1 that half cannot fail, and only the "
-    "split into four terms is tested.",
-)
-
-# %% [markdown]
-# ## One number for the prompt's length
-#
-# The last term of the bound holds $S$, $F$, $d$ and $K$ only in the combination $S F^2/(dK^2)$. If that
-# is the right scale, curves for different sizes should fall on top of each other when drawn against
-# it, until the query's own noise takes over. We try isotropic test spectra.
-
-# %%
-middle_d = max(small_K, dim // 2)
-small_W = train(small_K, small_d, 2 * small_d)
-middle_W = train(small_K, middle_d, 2 * middle_d)
-# Each case is K, W, and the S at which the scaled count S F² / (d K²) is to be 1.
-cases = [(small_K, small_W, 1), (small_K, middle_W, 4)]
-cases += [(n_classes, W, 1), (n_classes, W, 16)]
-
-
-def at_scaled_count(case, scaled):
-    K, W, unit = cases[case]
-    d, S, level = len(W), unit * scaled, np.sqrt(len(W) / unit)
-    found = errors(icl.flat_spectrum(K, K, K * level), S, d, W)
-    return {"sizes": f"K = {K}, d = {d}, F/K = {level:.2g}", "S": S} | found
-
-
-collapse = chapter.sweep(at_scaled_count, case=range(4), scaled=[1, 2, 4, 16, 64])
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-figure, (left, right) = plots.panels(2, sharey=True)
-for panel, x, label in [(left, "S", "examples a class S"), (right, "scaled", "S F² / (d K²)")]:
-    plots.curves(panel, collapse, x, "pairwise", by="sizes")
-    panel.set(xlabel=label, ylabel="pairwise error")
-    plots.log_x(panel, [tick for tick in 4 ** np.arange(6) if tick <= collapse[x].max()])
-right.legend()
-chapter.figure(
-    figure,
-    "collapse",
-    caption=f"The same four curves, before and after rescaling. {n_tasks:,} tasks a point, with 95% bands.",
-    alt="Four error curves against the number of examples, and the same curves after rescaling.",
-    data=collapse,
-)
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-grid = Estimate.read(collapse, "pairwise", "case", "scaled")
-scarce, same_count = grid[:, :3], Estimate.read(collapse, "pairwise", S=16)
-chapter.claim(
-    "collapse",
-    "Theorem 5, the scale of S",
-    "While the examples' noise dominates, the error depends on $S$, $F$, $d$ and $K$ through "
-    "$S F^2/(dK^2)$. We ask for agreement within 0.05 where that is 1, 2 and 4.",
-    check=agrees(scarce, scarce.value.mean(axis=0), within=0.05),
-    evidence=f"At $S F^2/(dK^2) = 1$ the four errors span {grid.value[:, 0].min():.3f} to "
-    f"{grid.value[:, 0].max():.3f}. At 64, where examples are plentiful, they span "
-    f"{grid.value[:, -1].min():.3f} to {grid.value[:, -1].max():.3f}. Each is from {n_tasks:,} tasks.",
-    control=("$S$ itself as the scale", agrees(same_count, same_count.value.mean(), within=0.05)),
-)
-
-# %% [markdown]
-# ## The error beside the bounds
-#
-# The paper gives no value for $c$ or $C'$, so its bound cannot be drawn as it stands. We do the next
-# best thing. We take $C' = 1$, and for $\xi$ the quantity that it stands for in the proof, one over the
-# alignment. We find the largest $c$ that keeps the bound above the errors of a *smaller* model, keep
-# three quarters of it to allow for the coarse grid, and test that on the large model.
-#
-# There is also a bound with no unknown constant. The right class's lead, or *margin*, has a mean and a
-# variance in closed form (`margin_moments`; [a later chapter](beyond_the_paper.ipynb) writes out the case
-# $W = I$). Cantelli's inequality turns them into $\text{error} \le \text{variance}/(\text{variance} + \text{mean}^2)$.
+# A test with a fitted constant might pass anything. So two wrong bounds get the same treatment, each
+# with its own $c$. One lacks the first term, and the other has $c\,r^2/K$ for that term's $c\,r/K$.
 
 
 # %%
-def tasks_of(table, K):
-    for row in table.itertuples():
-        yield icl.spiked_spectrum(K, row.rank, K * row.signal), row.S
+def flat_errors(K, W, signals):
+    d = len(W)
+    xi = np.sqrt(d) * np.linalg.norm(W) / np.trace(W)
+
+    def flat_error(m, r, seed):
+        task = (icl.flat_spectrum(K, r, K * m), count, count, d, W)
+        error = icl.pairwise_error(*task, seed=seed, tolerance=0.2)
+        return {"K": K, "d": d, "xi": xi, "error": error}
+
+    grid = np.unique(np.geomspace(1, K / 2, 6).round().astype(int))
+    return chapter.sweep(flat_error, m=signals, r=grid)
 
 
-def theorem_5(table, K, W, c):
-    sizes = {"dim": len(W), "xi": 1 / alignment(W), "c": c, "c_prime": 1}
-    return np.array([icl.theorem5_bound(*task, **sizes) for task in tasks_of(table, K)])
+quarter = [max(3, size // 4) for size in (n_classes, dim, n_training_tasks)]
+small = flat_errors(quarter[0], train(*quarter), [signal, 100 * signal])
+large = flat_errors(n_classes, W, [signal, 10_000 * signal])
 
 
-def least_room(c):
-    return min(theorem_5(fit, small_K, small_W, c) - fit.pairwise_high)
+def bound(version, c, K, d, xi, m, r):
+    if version == "Theorem 5":
+        spectrum = icl.flat_spectrum(K, r, K * m)
+        return icl.theorem5_bound(spectrum, count, d, xi, c=c, c_prime=1)
+    geometry = r / K * min(d * r / (xi**2 * K), np.sqrt(d) / xi, r)
+    noise = min(np.sqrt(m * r / K), m * np.sqrt(count / d)) / xi
+    first = np.exp(-c * geometry * r) if version == "rank squared" else 0
+    return first + 6 * np.exp(-c * noise)
 
 
-fit = vary_the_task(small_K, small_d, small_W)
-c = 0.75 * brentq(least_room, 1e-6, 1e6)
-trained["fitted_bound"] = theorem_5(trained, n_classes, W, c)
-trained["rank_blind"] = theorem_5(trained.assign(rank=n_classes), n_classes, W, c)
-trained["cantelli_bound"] = [
-    icl.margin_moments(spectrum, [S] * n_classes, dim, weight=W).error_bound
-    for spectrum, S in tasks_of(trained, n_classes)
-]
+def bounds(version, c, table):
+    tasks = table[["K", "d", "xi", "m", "r"]].itertuples(index=False)
+    return np.array([max(bound(version, c, *task), 1e-100) for task in tasks])
+
+
+def fit(version):
+    def least_room(c):
+        return min(bounds(version, c, small) - small.error_high)
+
+    return brentq(least_room, 1e-9, 1e6)
+
+
+versions = ["Theorem 5", "no first term", "rank squared"]
+constants = {version: 0.75 * fit(version) for version in versions}
+tested = large.assign(**{v: bounds(v, c, large) for v, c in constants.items()})
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-figure, axes = plots.panels(3, columns=3, height=2.9, sharey=True)
-for panel, (x, label) in zip(axes, AXES.items(), strict=True):
-    rows = trained[trained.varied == x]
-    panel.set(yscale="log", xlabel=label, ylabel="pairwise error")
-    plots.log_x(panel, rows[x].round(1)[::2])
-    panel.axhline(1, color=plots.GREY, linewidth=0.8)
-    panel.plot(rows[x], rows.fitted_bound, "--", color=plots.COLORS[1], label="Theorem 5, our c")
-    panel.plot(rows[x], rows.cantelli_bound, "-.", color=plots.COLORS[2], label="Cantelli")
-    plots.curves(panel, rows, x, "pairwise", label="measured")
-axes[0].legend(loc="lower left")
+figure, axes = plots.panels(2, height=3.4)
+for panel, (m, rows) in zip(axes, tested.groupby("m"), strict=True):
+    panel.set(yscale="log", xlabel="stable rank r", ylabel="pairwise error", title=f"m = {m:,g}")
+    plots.log_x(panel, rows.r)
+    plots.curves(panel, rows, "r", "error", label="measured")
+    for version, color, dashes in zip(versions, plots.COLORS[1:], ["-", ":", "--"], strict=False):
+        panel.plot(rows.r, rows[version], dashes, color=color, label=version)
+    panel.set_ylim(rows.error_high.min() ** 1.6 + 1e-100, 20)
+figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
 chapter.figure(
     figure,
     "bounds",
-    caption=f"The measured error of the trained model beside two upper bounds. The constant "
-    f"$c = {c:.2f}$ is **our fit** at $K = {small_K}$, $d = {small_d}$, not the paper's. A "
-    f"bound says nothing above the line at 1. {n_tasks:,} tasks a point, with 95% bands.",
-    alt="Measured error and two bounds against stable rank, examples a class and signal strength.",
-    data=trained,
+    caption="The large model's error, at an ordinary and a very strong signal. A bound that dips "
+    f"below it is refuted. Theorem 5's $c = {constants['Theorem 5']:.2f}$ is our fit, not the "
+    "paper's.",
+    alt="Measured error against stable rank, beside Theorem 5 and two wrong bounds.",
+    data={"tested": tested, "fitted on": small},
 )
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-tested, blind = trained[trained.fitted_bound < 1], trained[trained.rank_blind < 1]
-training = (training_spectrum(n_classes, dim), dim, n_training_tasks)
-fourth = icl.check_assumptions(*training, delta=0.1, c_s=1, c_sigma=1, c_log=1)[4]
+measured = tested[["error", "error_low", "error_high"]].to_numpy().T
+stated, *wrong = (
+    at_most(Estimate.between(*measured / tested[v].to_numpy()), 1, "the error over the bound")
+    for v in versions
+)
+closer = max(wrong, key=lambda check: [False, None, True].index(check.passed))
 chapter.claim(
     "theorem-5",
     "Theorem 5",
-    "One choice of constants bounds the pairwise error on spiked spectra, across sizes, stable ranks, "
-    "signals and prompt lengths.",
-    check=at_most(Estimate.read(tested, "pairwise"), tested.fitted_bound),
-    evidence=f"With $c = {c:.2f}$ fitted at $K = {small_K}$, the bound at $K = {n_classes}$ is below 1 at "
-    f"{len(tested)} of {len(trained)} test points. The measured error is at most "
-    f"{(trained.pairwise / trained.fitted_bound).max():.2f} of it. These sizes meet Assumption 4, "
-    rf"at $\delta = 0.1$, only if its unnamed constant is at most {fourth.largest_constant:.2g}.",
-    control=(
-        "the same $c$, but $K$ for the stable rank, as if only the energy mattered",
-        at_most(Estimate.read(blind, "pairwise"), blind.rank_blind),
-    ),
-)
-chapter.claim(
-    "cantelli",
-    "This book",
-    "The margin's exact mean and variance bound the pairwise error with no unknown constant.",
-    check=at_most(Estimate.read(trained, "pairwise"), trained.cantelli_bound),
-    evidence=f"At all {len(trained)} test points the error is at most "
-    f"{(trained.pairwise / trained.cantelli_bound).max():.2f} of Cantelli's bound, which is lower than "
-    f"the fitted Theorem 5 at {(trained.cantelli_bound < trained.fitted_bound).sum()} of them.",
+    "Constants fitted on a small model bound a larger model's pairwise error.",
+    check=stated,
+    evidence=f"We fitted {len(small)} points at $K = {quarter[0]}$, and tested at $K = {n_classes}$.",
+    control=("whichever of the two wrong bounds fares better", closer),
 )
 
 # %% [markdown]
-# [A later chapter](error_exponents.ipynb) measures how loose each term is, far below the errors that we
-# can count here. It also asks how much stable rank is enough.
+# These sizes are too small for Assumption 4 with its constant set to 1, so this tests the bound's
+# form beyond what the theorem promises.
 #
 # ## The error floor
 #
-# The geometry term holds no $S$. Is that a weakness of the proof, or does linear attention stay wrong
-# at a low stable rank however many examples it sees? To tell whether the task is to blame, we set it
-# beside a learner that picks the *nearest* class mean, at the size of the paper's experiments.
+# The first term holds no $S$. Is that a weakness of the proof? It is not: linear attention can stay
+# wrong however many examples it sees. Call the pairwise error of $W = I$ without noise the *floor*,
+# $e_0$.
+#
+# > **Theorem A (this book).** On balanced prompts, $e_0 > 0$ exactly when
+# > $\lambda_1/\lambda_K > 1 + \sqrt2$. With noise, every fixed $W$ has a pairwise error of at least
+# > $e_0/4$, whatever $S$, $d$ and $F$ are.
+#
+# The model compares inner products, so a long centre that points roughly the query's way beats the
+# query's own short one. No $W$ can correct for this, because each task is rotated at random.
+#
+# <details><summary>Proof</summary>
+#
+# *When the floor exists.* Let $u$ and $v$ be the rows of $U$ for the query's class and the rival,
+# and let $D$ be diagonal with entries $\lambda_i^2$. Without noise, $W = I$ gives the right class a
+# lead of $u^\top D(u - v)$. Turn the pair in its own plane by $\theta = \pi/8$, to
+# $p = u\cos\theta - v\sin\theta$ and $q = u\sin\theta + v\cos\theta$. This is again a uniformly random
+# orthonormal pair. Now $u = p\cos\theta + q\sin\theta$ and
+# $(u - v)/\sqrt2 = p\cos\theta - q\sin\theta$, so the cross terms cancel, and the lead is
+#
+# $$\sqrt2\,\big(p^\top D p\,\cos^2\theta - q^\top D q\,\sin^2\theta\big).$$
+#
+# This polynomial is positive when $p$ lies along the first axis, so it is zero with probability 0.
+# It is least when $p$ lies along the last axis and $q$ along the first. As $\cot\theta = 1 + \sqrt2$,
+# that least value is negative exactly when $\lambda_1 > (1 + \sqrt2)\lambda_K$. The lead is then
+# negative nearby too, which has positive probability.
+#
+# *Every $W$.* Count a tie as half an error. Let $\mu$ be the query's centre, and $x = \mu + z$ the
+# query. Write $\mu$ minus the rival's centre as $\kappa\mu + b$, with $b$ orthogonal to $\mu$. Then
+# $\kappa < 0$ has chance $e_0$. That needs the two centres to have a positive inner product, so
+# $e_0 \le \frac12$. With $\nu$ for the examples' noise, the lead is a positive multiple of
+#
+# $$\kappa\,\mu^\top W x + (b + \nu)^\top W x.$$
+#
+# 1. The number $\kappa$ depends only on $U$, and the direction of $\mu$ is independent of $U$. So
+#    whichever sign $\mu^\top W\mu$ has, $\kappa\,\mu^\top W\mu \le 0$ with chance at least $e_0$.
+# 2. Given the centres, $\kappa\,\mu^\top W z$ is symmetric about 0. So the first term is at most 0
+#    with chance at least $e_0/2$.
+# 3. Given $U$, $\mu$ and $z$, the first term is fixed and the second is symmetric about 0: reflect
+#    the centres in the line through $\mu$, and negate $\nu$. So at least half of those cases are
+#    errors. ∎
+#
+# For unequal counts, take $\cos 2\theta = \psi$, the imbalance factor of [Theorem 6](theorem_6.ipynb).
+# The same steps give the threshold $\cot\theta = \sqrt{(1 + \psi)/(1 - \psi)}$, and again $e_0/4$.
+#
+# </details>
+#
+# So the *condition number* $\lambda_1/\lambda_K$, not the stable rank, decides whether a floor
+# exists. Stable rank sets [its height](error_exponents.ipynb).
+#
+# We test both halves. At the size of the paper's experiments, three matrices get ever longer
+# prompts, beside a learner that picks the nearest class mean. Then we count noiseless errors on four
+# classes, as the condition number passes the threshold. The first error should appear within 0.2
+# above it, whether one singular value is large or three are.
 
 # %%
 low_rank = icl.spiked_spectrum(n_classes=10, stable_rank=1.5, energy=480)
-n_kept = min(n_tasks, 100_000)
-tasks = icl.sample_tasks(low_rank, [1] * 10, 20, n_kept, seed=chapter.seed())
-centers, query = tasks.centers.numpy(), tasks.query.numpy()
+e_0 = simulate(low_rank, 1, 20, None, chapter.seed("floor"), 40, noise=0).pairwise[1]
+matrices = {"W = I": None, "trained W": train(10, 20, 40)}
+matrices["W of rank 3"] = np.diag([1.0] * 3 + [0.0] * 17)
+tasks = icl.sample_tasks(low_rank, [1] * 10, 20, 20_000, seed=chapter.seed("centres"))
 
 
-def k_way(S):
-    means = centers + chapter.random.normal(size=centers.shape) / np.sqrt(S)
-    answer = np.linalg.norm(means - query[:, None], axis=2).argmin(axis=1)
-    return Estimate.frequency(np.sum(answer != 0), n_kept)
+def long_prompt(learner, S, seed):
+    if learner in matrices:
+        return {"error": simulate(low_rank, S, 20, matrices[learner], seed).pairwise[1]}
+    centers, query = tasks.centers[:, :2].numpy(), tasks.query[:, None].numpy()
+    means = centers + np.random.default_rng(seed).normal(size=centers.shape) / S**0.5
+    own, rival = np.linalg.norm(means - query, axis=2).T
+    return {"error": Estimate.mean(rival < own)}
 
 
-long_counts = [1, 3, 10, 100, 10_000, 1_000_000]
-nearest = chapter.sweep(k_way, S=long_counts)
-W_10 = train(10, 20, 1000)
-attention = chapter.sweep(lambda S: errors(low_rank, S, 20, W_10), S=long_counts)
+def noiseless(n_large, condition, seed):
+    spectrum = [condition] * n_large + [1] * (4 - n_large)
+    return {"error": simulate(spectrum, 1, 4, None, seed, 8, noise=0).pairwise[1]}
 
-# %% [markdown]
-# For a spiked spectrum and $W = I$ we can say exactly when the floor exists. Let $a$ and $b$ be the
-# large and the small squared singular value, and $u$, $u'$ the two classes' entries in the first column
-# of $U$. Without noise the right class leads by $b + (a - b)\,u\,(u - u')$. Since $u^2 + u'^2 \le 1$,
-# the product $u\,(u - u')$ can be as low as $(1 - \sqrt2)/2$ and no lower. So errors are possible
-# exactly when $a/b > 3 + 2\sqrt2$, that is, when
-#
-# $$r < 1 + \frac{K - 1}{3 + 2\sqrt 2}.$$
 
-# %%
-edge = 1 + 9 / (3 + 2 * np.sqrt(2))
-floor = chapter.sweep(
-    lambda r: errors(icl.spiked_spectrum(10, r, 1), 1, 20, None, 10 * n_tasks, noise=0),
-    r=1 + (edge - 1) * np.array([0, 0.2, 0.4, 0.6, 0.7, 0.8, 0.9, 1, 1.2]),
-)
+learners = [*matrices, "nearest class mean"]
+by_length = chapter.sweep(long_prompt, learner=learners, S=10 ** np.arange(5))
+conditions = [2, 2.2, 2.4, 2.5, 2.7, 3, 3.5, 4]
+by_condition = chapter.sweep(noiseless, n_large=[1, 3], condition=conditions)
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-figure, (left, right) = plots.panels(2)
-left.set(xscale="log", xlabel="examples a class S", title="stable rank 1.5")
-right.set(xlabel="stable rank r", title="no noise, W = I")
-for panel in (left, right):
-    panel.set(yscale="log", ylabel="K-way error")
-plots.curves(left, attention, "S", "k_way", label="linear attention, trained")
-plots.curves(left, nearest, "S", "k_way", label="nearest class mean", color=plots.COLORS[1])
-plots.curves(right, floor, "r", "k_way")
-right.axvline(edge, color=plots.GREY, linestyle="--", label="predicted end")
-left.legend()
-right.legend(loc="lower left")
+figure, (left, right) = plots.panels(2, height=3.4)
+left.set(xscale="log", yscale="log", xlabel="examples a class S", ylabel="pairwise error")
+left.set(title="spiked, r = 1.5, K = 10, d = 20, F = 480", ylim=(1e-6, 0.5))
+plots.curves(left, by_length, "S", "error", by="learner", marker="o")
+left.axhline(e_0.value / 4, color=plots.GREY, ls="--", label="e₀/4")
+left.legend(loc="lower left", ncols=2, columnspacing=0.8)
+right.set(yscale="log", xlabel="condition number", ylabel="floor e₀", title="K = 4")
+plots.curves(right, by_condition, "condition", "error", by="n_large", label="{} large")
+right.axvline(1 + np.sqrt(2), color=plots.GREY, ls="--", label="1 + √2")
+right.legend(loc="lower right", title="singular values")
 chapter.figure(
     figure,
     "floor",
-    caption=f"$K = 10$, $d = 20$, $F = 480$, with {n_tasks:,} tasks a point, or {10 * n_tasks:,} without "
-    "noise. Bands are 95% intervals, and triangles are upper limits where no error was seen.",
-    alt="Error against prompt length for two learners, and noiseless error against stable rank.",
-    data={"attention": attention, "nearest mean": nearest, "noiseless": floor},
+    caption="Linear attention levels off above the dashed line, on tasks that the nearest class mean "
+    "all but solves. Two spectra both begin to err at the threshold, although their stable ranks "
+    "there are 1.5 and 3.2.",
+    alt="Error against prompt length for four learners, and the floor against the condition number.",
+    data={
+        "long prompts": by_length,
+        "their floor": pd.DataFrame([Estimate.of(e_0).columns("error")]),
+        "noiseless": by_condition,
+    },
 )
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-stuck, solved = (Estimate.read(table, "k_way")[-1] for table in (attention, nearest))
+shares = by_length[["error", "error_low", "error_high"]] / [e_0.value, e_0.high, e_0.low]
+linear, nearest = (
+    at_least(Estimate.between(*shares[rows].to_numpy().T), 0.25, "the error over the floor")
+    for rows in (by_length.learner.isin(matrices), ~by_length.learner.isin(matrices))
+)
+onset = by_condition.condition.where(by_condition.error > 0).groupby(by_condition.n_large).min()
+begins = agrees(onset, 1.1 + np.sqrt(2), 0.1, "the least condition number with an error")
 chapter.claim(
     "error-floor",
-    "This book",
-    "At a low stable rank, linear attention keeps an error above 10% that the nearest class mean "
-    "brings below 1%.",
-    check=at_least(stuck, 0.1) & at_most(solved, 0.01),
-    evidence=f"At stable rank 1.5 with a million examples a class, the trained model errs "
-    f"{stuck:.3f} of the time and the nearest class mean {solved:.4f}.",
-)
-n_wrong = (floor.k_way * floor.k_way_n).round()
-chapter.claim(
-    "floor-threshold",
-    "This book",
-    r"For spiked spectra and $W = I$, the noiseless floor ends at $r = 1 + (K-1)/(3 + 2\sqrt2)$.",
-    check=at_least(n_wrong[:6], 1) & at_most(n_wrong[7:], 0),
-    evidence=f"For $K = 10$ that is {edge:.2f}. In {10 * n_tasks:,} tasks there were {n_wrong[5]:.0f} "
-    f"errors at $r = {floor.r[5]:.2f}$, and {n_wrong[7]:.0f} at $r = {edge:.2f}$.",
+    "Theorem A",
+    "Past a condition number of 2.41, no number of examples removes linear attention's error.",
+    check=linear & begins,
+    evidence=f"Each point has {n_tasks:,} tasks, or {8 * n_tasks:,} without noise.",
+    control=("the nearest class mean, on 20,000 tasks", nearest),
 )
 
 # %% [markdown]
+# ## Flat is harder than spiked
+#
+# A flat spectrum of rank below $K$ crowds the centres into $r$ dimensions. Its $\lambda_K$ is 0, so
+# it always has a floor. A spiked spectrum keeps some energy in every direction, which gives each
+# class a direction of its own. Its floor vanishes once $r$ reaches
+# $r_0 = 1 + (K-1)/(1 + \sqrt2)^2$, which is 2.54 for ten classes.
+#
+# > **Theorem B (this book).** Take $W = I$ and $K \ge 3$, and fix $d$ and $S$. At a large enough
+# > common energy, a spiked spectrum with $r > r_0$ errs less than every flat spectrum of rank below
+# > $K$, even one of higher stable rank.
+#
+# Energy removes the errors that come from noise. Only the flat spectrum has others.
+#
+# <details><summary>Proof</summary>
+#
+# A spiked spectrum has $\lambda_1^2/\lambda_K^2 = (K-1)/(r-1)$, which is below $(1 + \sqrt2)^2$ when
+# $r > r_0$. By the proof of Theorem A, its noiseless lead over every rival is then at least a fixed
+# positive multiple of $F$. Noise moves a lead by an amount of order $\sqrt F$, so the pairwise and
+# $K$-way errors tend to 0 as $F$ grows. For each flat spectrum both stay above $e_0/4 > 0$, which
+# does not depend on $F$. Finally $r_0 < K - 1$, so the flat one can have the higher stable rank. ∎
+#
+# </details>
+
+
+# %%
+def family_errors(F, family, seed):
+    make = {"spiked": icl.spiked_spectrum, "flat": icl.flat_spectrum}[family]
+    grid = [1, 1.5, 2, 3, 4, 6, 8] if family == "spiked" else [1, 2, 3, 4, 6, 8, 9]
+    return [
+        {"r": r, "error": simulate(make(10, r, F), 3, 20, None, seed + i, effort=4)}
+        for i, r in enumerate(grid)
+    ]
+
+
+by_family = chapter.sweep(family_errors, F=[480, 48_000], family=["spiked", "flat"])
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+figure, axes = plots.panels(2, height=2.9, sharey=True)
+for panel, (F, rows) in zip(axes, by_family.groupby("F"), strict=True):
+    panel.set(yscale="log", xlabel="stable rank r", ylabel="K-way error", title=f"F = {F:,}")
+    plots.curves(panel, rows, "r", "error", by="family")
+    panel.axvline(1 + 9 / (1 + np.sqrt(2)) ** 2, color=plots.GREY, ls="--", label="r₀")
+axes[0].legend(loc="upper right")
+chapter.figure(
+    figure,
+    "families",
+    caption="Equal stable rank can mean very different errors, at the paper's energy and at a "
+    "hundred times more. Here $W = I$, $K = 10$, $d = 20$ and $S = 3$.",
+    alt="Error against stable rank for spiked and flat spectra, at two energies.",
+    data=by_family,
+)
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+flat = Estimate.read(by_family, "error", family="flat", r=6)
+past, short = (
+    at_least(flat - spiked, 0, "the flat spectrum's extra error")
+    for spiked in (Estimate.read(by_family, "error", family="spiked", r=r) for r in (3, 1.5))
+)
+chapter.claim(
+    "stable-rank-order",
+    "Theorem B",
+    "A flat spectrum can err more than a spiked one of half its stable rank.",
+    check=past,
+    evidence=f"We set flat $r = 6$ against spiked $r = 3$, on {4 * n_tasks:,} tasks at each energy.",
+    control=("the spiked spectrum at $r = 1.5$, below $r_0$", short),
+)
+
+# %% [markdown]
+# Theorem 5 is untouched, because an upper bound has to cover the hardest spectrum of each stable
+# rank. But "a higher stable rank means a lower error" is safe only within a family of spectra.
+#
 # ## Try it
 #
-# **Exercise 1.** Train on 32 tasks only. What happens to the alignment, and to the error?
+# **Exercise 1.** Appendix H.1 asks for about as many training tasks as dimensions. Train on an
+# eighth of $d$. What happens to the error on an isotropic spectrum?
 
 # %% tags=["solution"] jupyter={"source_hidden": true}
-few = train(n_classes, dim, 32)
 isotropic = icl.flat_spectrum(n_classes, n_classes, n_classes * signal)
-before, after = by_rank[-1], Estimate.of(errors(isotropic, count, dim, few)["pairwise"])
+before, after = (
+    Estimate.of(simulate(isotropic, count, dim, each, chapter.seed("few tasks")).pairwise[1])
+    for each in (W, train(n_classes, dim, max(1, dim // 8)))
+)
 chapter.solution(
-    f"The alignment goes from {alignment(W):.2f} to {alignment(few):.2f}, and the pairwise error on an "
-    f"isotropic spectrum from {before:.3f} to {after:.3f}. Each task adds one to the rank of $W$, so "
-    rf"the alignment cannot pass $\sqrt{{B/d}}$, here {np.sqrt(32 / dim):.2f}."
+    f"The pairwise error goes from {before:.4f} to {after:.4f}. Each task adds at most one to the "
+    "rank of $W$, so the model ignores most directions of a new task."
 )
 
 # %% [markdown]
-# **Exercise 2.** Which of the four terms survives a huge signal? Try it at stable rank 2.
-
-# %% tags=["solution"] jupyter={"source_hidden": true}
-loud = icl.spiked_spectrum(n_classes, 2, n_classes * 1e6)
-noisy, quiet = (Estimate.of(errors(loud, count, dim, W, noise=s)["pairwise"]) for s in (1, 0))
-chapter.solution(
-    r"Only $X_1$ grows as fast as the head start. $X_2$ and $X_3$ grow like its root, and $X_4$ not at "
-    f"all. At $F/K = 10^6$ the pairwise error is {noisy:.3f} with noise and {quiet:.3f} without."
-)
-
-# %% [markdown]
-# **Exercise 3.** The nearest class mean maximises $\mu_k^\top x - \|\mu_k\|^2/2$. Which part can
-# $\hat\mu_k^\top W x$ not express? Why does that part stop mattering at stable rank $K$?
+# **Exercise 2.** The nearest class mean maximises $\mu_k^\top x - \|\mu_k\|^2/2$ over the centres
+# $\mu_k$, for a query $x$. Which part can linear attention not express? Why is that harmless at
+# stable rank $K$?
 
 # %% tags=["solution"] jupyter={"source_hidden": true}
 even = icl.sample_tasks(icl.flat_spectrum(10, 10, 480), [1] * 10, 20, 1000, seed=seed)
-spreads = [each.centers.square().sum(dim=2).std() for each in (tasks, even)]
+spreads = [each.centers.square().sum(dim=2).std() for each in (even, tasks)]
 chapter.solution(
-    "The second part, which penalises long centres. At stable rank $K$ they are all equally long: the "
-    f"squared lengths have a standard deviation of {spreads[1]:.1f}, against {spreads[0]:.1f} at 1.5."
+    "It lacks the second part, which penalises long centres. At stable rank $K$ they are all equally "
+    f"long: their squared lengths have a standard deviation of {spreads[0]:.1f}, against "
+    f"{spreads[1]:.1f} at stable rank 1.5."
 )
