@@ -346,7 +346,7 @@ chapter.claim(
 # The limit is approached far too slowly to simulate. So we compute the chance that the largest of
 # those Gaussians beats the length of a Gaussian vector in $r$ dimensions, and check that formula by
 # simulation. At $K = 10^{100}$, its turn from 0.9 to 0.1 should lie within 0.25 of $\gamma = 2$. Summing
-# over the rivals is too crude for this, because they all win together when the right class scores low.
+# over the rivals is too crude for this, because many win at once when the right class scores low.
 
 
 # %%

@@ -172,6 +172,7 @@ small = flat_errors(quarter[0], train(*quarter), [signal, 100 * signal])
 large = flat_errors(n_classes, W, [signal, 10_000 * signal])
 
 
+# %%
 def bound(version, c, K, d, xi, m, r):
     if version == "Theorem 5":
         spectrum = icl.flat_spectrum(K, r, K * m)
