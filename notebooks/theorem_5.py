@@ -221,10 +221,10 @@ chapter.figure(
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 measured = tested[["error", "error_low", "error_high"]].to_numpy().T
-stated, *wrong = (
-    at_most(Estimate.between(*measured / tested[v].to_numpy()), 1, "the error over the bound")
-    for v in versions
-)
+ratios = [Estimate.between(*measured / tested[v].to_numpy()) for v in versions]
+# The control passes if either wrong bound does, and otherwise shows the one that comes closer.
+ratios[1:] = sorted(ratios[1:], key=lambda ratio: ratio.value.max())
+stated, *wrong = (at_most(ratio, 1, "the error over the bound") for ratio in ratios)
 closer = max(wrong, key=lambda check: [False, None, True].index(check.passed))
 chapter.claim(
     "theorem-5",
