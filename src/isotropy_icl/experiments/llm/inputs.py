@@ -20,7 +20,7 @@ def study_words(settings: LlmSettings) -> Words:
 
 
 def _read_once(path: str | Path, encoding: str | None) -> Words:
-    """Planning and checking all need the words, but a file should warn of its encoding once."""
+    """Planning and checking all need the words, but a file should be read, and warn, once."""
     try:
         file = user_path(path).stat()
     except OSError:
@@ -38,10 +38,9 @@ def _read_version(path: str | Path, encoding: str | None, size: int, version: ob
 def _check_words(settings: LlmSettings, words: Words) -> None:
     source = settings.words or "The WordNet table"
     if len(words) < settings.n_classes:
-        smaller = [[4] * len(words), [*range(len(words) + 1, 1, -1)]]
         raise InputError(
-            f"{source} has {len(words)} classes, but the patterns have {settings.n_classes}. Add "
-            f"classes, or give shorter patterns, such as --set patterns='{smaller}'."
+            f"{source} has {len(words)} classes, but the patterns have {settings.n_classes}. "
+            + _remedy(settings, words)
         )
     # Any class may get any count, and a queried class must have a word left over.
     needed = max(max(each[0], each[-settings.n_queried] + 1) for each in settings.patterns)
@@ -49,5 +48,16 @@ def _check_words(settings: LlmSettings, words: Words) -> None:
         more = f" and {len(short) - 5} more" if len(short) > 5 else ""
         raise InputError(
             f"{source} has too few words: the patterns need {needed} in every class, but "
-            f"{', '.join(short[:5])}{more}. Add words, drop those classes or use smaller counts."
+            f"{', '.join(short[:5])}{more}. {_remedy(settings, words)}"
         )
+
+
+def _remedy(settings: LlmSettings, words: Words) -> str:
+    """Patterns that the words can fill, with two classes to spare so that subsets differ."""
+    fewest = min(map(len, words.values()))
+    if fewest < 2:
+        return "Whatever the patterns, a class needs at least 2 words. Add words or drop classes."
+    size, even = max(2, min(settings.n_classes, len(words) - 2)), min((fewest + 1) // 2, 5)
+    patterns = [[even] * size, [max(2 * even - 1, 2), *[even] * (size - 2), 1]]
+    minority = f" --set n_minority={size - 1}" if (settings.n_minority or 0) >= size else ""
+    return f"Add to it, or give patterns that fit: --set patterns='{patterns}'{minority}"
