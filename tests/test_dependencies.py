@@ -6,7 +6,6 @@ from isotropy_icl._project import shipped_root
 
 # From pip-freeze.gpu.txt of the repository googlecolab/backend-info.
 COLAB = {
-    "charset-normalizer": "3.4.9",
     "distributed": "2026.1.1",
     "filelock": "4.2.4",
     "ipykernel": "6.17.1",
@@ -15,6 +14,7 @@ COLAB = {
     "numpy": "2.1.3",
     "pandas": "2.2.3",
     "psutil": "5.9.5",
+    "pyarrow": "23.0.1",
     "pydantic": "2.14.1",
     "pyyaml": "6.0.3",
     "safetensors": "0.8.0",

@@ -1,35 +1,66 @@
-"""Reading a table with a header row, as people and spreadsheets save it."""
+"""Reading a table with a header row, as people and programs save it."""
 
 import csv
+import gzip
 import io
-import itertools
+import json
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterator
+import zlib
+from decimal import Decimal
 from pathlib import Path
 
-import charset_normalizer
+import pandas as pd
+from pyarrow import parquet
 
 from isotropy_icl.errors import InputError
 
 # The names that a column may have. The first wins if a table has several of them.
 Headers = tuple[str, ...]
 TEXT_HEADERS = ("text", "word", "term", "sentence", "texts", "words", "terms", "sentences")
-_LAST_RESORTS = ("sentence", "sentences", "y")  # these often stand beside the wanted column
-LABEL_HEADERS = ("label", "class", "category", "labels", "classes", "categories")
-
-# With more code pages to choose from, small Western files are taken for Baltic or Vietnamese.
-_ENCODINGS = ["ascii", "utf_8", "cp1252", "cp1251"]
-_ENCODINGS += [f"utf_{bits}{order}" for bits in (16, 32) for order in ("", "_le", "_be")]
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+LABEL_HEADERS = ("label", "labels", "class", "category", "target", "y", "classes", "categories")
+_LAST_RESORTS = ("sentence", "sentences", "target", "y")  # often beside the wanted column
+_NO_LABEL = r"(?:NA|#?N/A|n/a|<NA>|nan|NaN|None|null|NULL|#[A-Z/0]+[!?])?"
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060\x1a"))
-_NON_ASCII_WORD = re.compile(r"\w{0,30}[^\x00-\x7f]\w{0,30}")
-_MARKDOWN_RULE = re.compile(r"[ |:+]*-[ |:+-]*\n")
+_MARKDOWN_RULE = re.compile(r"[ |:+]*-[ |:+-]*")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d*)?([eE][+-]?\d{1,3})?")
+_QUOTING = "Quote a whole cell if it holds a separator, and double any quotation mark inside it."
 
 
-def clean(cell: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", cell).translate(_INVISIBLE).split())
+def read_table(
+    path: Path, wanted: list[Headers], encoding: str | None, max_bytes: int
+) -> tuple[list[pd.Series], list[pd.Series]]:
+    """The ``wanted`` columns, of which the last holds the labels, and all other named columns."""
+    try:
+        if _size(path, max_bytes) > max_bytes:
+            raise InputError(f"it holds more than the limit of {max_bytes / 1e6:,.0f} MB.")
+        if path.suffix.lower() == ".parquet":
+            table = parquet.read_table(path).to_pandas(ignore_metadata=True)
+            table = table.rename(columns=column_name).rename_axis("row")
+        else:
+            table = _read_text(path, wanted, encoding)
+        found = [table[_find_column(list(table), allowed)] for allowed in wanted]
+    except UnicodeError:
+        raise InputError(
+            f"{path} is not {encoding or 'Unicode'} text. Name its encoding, as in --encoding "
+            "cp1252. If it is a workbook or an archive, save the table as 'CSV UTF-8'."
+        ) from None
+    except (OSError, EOFError, ValueError, LookupError, zlib.error) as error:
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}") from None
+    if table.empty:
+        raise InputError(f"{path} has a header, but no rows.")
+    taken = {"", *(column.name for column in found)}
+    return found, [column for name, column in table.items() if name not in taken]
+
+
+def clean(cell: object) -> str:
+    text = "" if pd.isna(cell) is True else str(cell)
+    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+
+
+def column_name(cell: object) -> str:
+    return clean(cell).strip('*`" ').casefold()
 
 
 def loosely(label: str) -> str:
@@ -37,175 +68,129 @@ def loosely(label: str) -> str:
     return unicodedata.normalize("NFKC", label).casefold().rstrip(".,;")
 
 
-def column_name(cell: str) -> str:
-    return clean(cell).strip("*`").casefold()
+def refuse(path: Path, cells: pd.Series, problem: str) -> None:
+    """If there are any ``cells``, name the place and the value of the first."""
+    if len(cells):
+        place = f"{cells.index.name} {cells.index[0]}: column {cells.name!r}"
+        raise InputError(f"{path}, {place} holds {clean(cells.iloc[0])[:60]!r}, {problem}")
 
 
-class Table:
-    """A file whose header has each of the ``wanted`` columns. Its rows can be read once.
-
-    ``names`` is the header, and ``columns`` gives the place of each wanted column in it. The last
-    of them holds the label.
-    """
-
-    def __init__(self, path: Path, wanted: list[Headers], encoding: str | None, max_bytes: int):
-        self.path = path
-        self._lines = _read_lines(path, encoding, max_bytes)
-        self._header_line, self._delimiter, self.names = self._find_header(wanted)
-        self.columns = [self._column(allowed) for allowed in wanted]
-        self.width = max(index for index, name in enumerate(self.names) if name) + 1
-
-    def error(self, line: int, message: str) -> InputError:
-        return InputError(f"{self.path}, line {line}: {message}")
-
-    def text(self, line: int, cells: list[str], column: int, kind: str) -> str:
-        """A cell that must hold some text."""
-        text = clean(cells[column]) if column < len(cells) else ""
-        if not text:
-            row = self._delimiter.join(cells)[:60]
-            raise self.error(line, f"the row {row!r} has no {kind}. Fill it in or delete the row.")
-        if control := _CONTROL.search(text):
-            raise self.error(
-                line,
-                f"the row holds the control character {control[0]!r}. "
-                "Remove it, and check the file's encoding.",
-            )
-        return text
-
-    def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row's line number and cells, less empty rows, code fences and repeated headers."""
-        for line, cells in self._split():
-            pairs = zip(cells, self.names, strict=False)
-            if not any(map(clean, cells)) or (len(cells) == 1 and clean(cells[0]) == "```"):
-                continue
-            if len(cells) >= self.width and all(column_name(cell) == name for cell, name in pairs):
-                continue
-            if any(map(clean, cells[self.width :])):
-                raise self.error(
-                    line,
-                    "the row has more cells than the header has names. "
-                    f"Put quotation marks around a cell that contains {self._delimiter!r}.",
-                )
-            yield line, cells
-
-    def _find_header(self, wanted: list[Headers]) -> tuple[int, str, list[str]]:
-        """The header's line number, delimiter and names. Title rows may stand above it."""
-        first = ""
-        for number, line in enumerate(itertools.islice(self._lines, 100), start=1):
-            first = first or line.strip()
-            for delimiter in ",;\t|":
-                start = line[: csv.field_size_limit()]
-                cells = next(csv.reader([start], delimiter=delimiter, skipinitialspace=True))
-                names = list(map(column_name, cells))
-                if all(set(names) & set(allowed) for allowed in wanted):
-                    return number, delimiter, names
-        columns = " and ".join(f"a column {allowed[0]!r}" for allowed in wanted)
-        raise InputError(
-            f"{self.path} needs a header row with {columns}, its cells separated by a comma, "
-            f"semicolon or tab, but {f'it starts with {first[:60]!r}' if first else 'it is empty'}."
-        )
-
-    def _column(self, allowed: Headers) -> int:
-        found = [name for name in self.names if name == allowed[0]]
-        found = found or [name for name in self.names if name in allowed]
-        found = [name for name in found if name not in _LAST_RESORTS] or found
-        if len(found) > 1:
-            raise InputError(
-                f"{self.path} has {len(found)} columns that could hold the {allowed[0]}: "
-                f"{', '.join(found)}. Name exactly one of them {allowed[0]!r}."
-            )
-        return self.names.index(found[0])
-
-    def _split(self) -> Iterator[tuple[int, list[str]]]:
-        first = next(self._lines, "\n")
-        lines = itertools.chain([first], self._lines)
-        if self._delimiter == "|" and _MARKDOWN_RULE.fullmatch(first):
-            return _markdown_rows(lines, self._header_line + 1)
-        return self._csv_rows(lines, self._header_line + 1)
-
-    def _csv_rows(self, lines: Iterator[str], line: int) -> Iterator[tuple[int, list[str]]]:
-        lines, copies = itertools.tee(lines)
-        reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True)
-        start, labels, spanning = line, set(), []
-        try:
-            for cells in reader:
-                source = list(itertools.islice(copies, start + reader.line_num - line))
-                if len(source) > 1:
-                    spanning.append((line, source, cells))
-                labels.update(cells[self.columns[-1] : self.columns[-1] + 1])
-                yield line, cells
-                line += len(source)
-        except csv.Error as error:
-            raise self.error(
-                line,
-                f"cannot split the row ({error}). A cell that opens with a quotation mark must "
-                "close with one, and any inside it must be doubled.",
-            ) from error
-        labels = set(map(clean, labels))
-        for line, source, cells in spanning:
-            if self._swallows_rows(source, cells, labels):
-                raise self.error(
-                    line,
-                    f"a quotation mark opens a cell that runs on to line {line + len(source) - 1}, "
-                    "over what look like rows. Remove the mark, or write the cell on one line.",
-                )
-
-    def _swallows_rows(self, source: list[str], cells: list[str], labels: set[str]) -> bool:
-        """Whether a cell of several lines comes from two stray quotation marks, and is no prose."""
-        rows = [line.rstrip(self._delimiter + "\n").split(self._delimiter) for line in source]
-        rows = [row for row in rows if any(map(clean, row))]
-        fitting = [row for row in rows if max(*self.columns, 1) < len(row) <= self.width]
-        if len(fitting) < max(2, 0.75 * len(rows)):
-            return False
-        own = [clean(row[self.columns[-1]]).strip('"') for row in fitting]
-        quoted = "".join(cell for cell in cells if "\n" in cell)
-        unspaced = re.search(re.escape(self._delimiter) + r"\S", quoted)
-        return bool(unspaced) or len(set(own)) < len(own) or len(labels.intersection(own)) > 1
+def as_labels(path: Path, cells: pd.Series) -> pd.Series:
+    """Labels as text. Those that spell one number get its shortest spelling."""
+    labels, shortest = cells.astype(object).map(clean), dict[Decimal, str]()
+    missing = labels[labels.str.fullmatch(_NO_LABEL)]
+    refuse(path, missing, "which is no label. Fill it in, delete the row or rename the class.")
+    numbers = sorted(sorted(filter(_NUMBER.fullmatch, labels.unique())), key=len)
+    same = {each: shortest.setdefault(Decimal(each), each) for each in numbers}
+    if merged := {each: short for each, short in same.items() if each != short}:
+        warnings.warn(f"In {path}, one number is one class: {merged}.", stacklevel=1)
+    return labels.replace(merged)
 
 
-def _markdown_rows(lines: Iterator[str], start: int) -> Iterator[tuple[int, list[str]]]:
-    for number, line in enumerate(lines, start):
-        if not _MARKDOWN_RULE.fullmatch(line):
-            yield number, [cell.replace(r"\|", "|") for cell in re.split(r"(?<!\\)\|", line)]
+def _find_column(names: list[str], allowed: Headers) -> str:
+    found = [name for name in names if name == allowed[0]]
+    found = found or [name for name in names if name in allowed]
+    found = [name for name in found if name not in _LAST_RESORTS] or found
+    if len(found) != 1:
+        raise InputError(f"name exactly one of the columns {(found or names)[:8]} {allowed[0]!r}.")
+    return found[0]
 
 
-def _read_lines(path: Path, encoding: str | None, max_bytes: int) -> Iterator[str]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(max_bytes + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(data) > max_bytes:
-        raise InputError(f"{path} is larger than the limit of {max_bytes / 1e6:,.0f} MB.")
-    not_text = InputError(
-        f"{path} is not text in {encoding or 'a known encoding'}. Name its encoding with "
-        "--encoding or, if it is a workbook or an archive, save the table as 'CSV UTF-8'."
+def _open(path: Path) -> gzip.GzipFile | io.BufferedReader:
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+
+
+def _size(path: Path, max_bytes: int) -> int:
+    """The bytes once unpacked, counted no further than needed, and with none kept in memory."""
+    if path.suffix.lower() == ".parquet":
+        about = parquet.read_metadata(path)
+        return sum(about.row_group(group).total_byte_size for group in range(about.num_row_groups))
+    with _open(path) as file:
+        return file.seek(max_bytes) + len(file.read(1))
+
+
+def _find_header(lines: list[str], wanted: list[Headers]) -> tuple[int, str, list[str]]:
+    """The header's place, separator and names. Spaces come last, since titles have them too."""
+    for place, separator in [(row, mark) for row in range(100) for mark in ",;\t|"] + [(0, " ")]:
+        line = "".join(lines[place : place + 1]).removeprefix("# ")  # as numpy.savetxt starts it
+        names = set(map(column_name, line.split(separator)))
+        if separator in line and all(names.intersection(allowed) for allowed in wanted):
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            return place, separator, list(map(column_name, cells))
+    columns = " and ".join(f"a column {allowed[0]!r}" for allowed in wanted)
+    start = f"it starts with {next(filter(None, lines))[:60]!r}" if any(lines) else "it is empty"
+    raise InputError(f"it needs a header row with {columns}, but {start}.")
+
+
+def _read_text(path: Path, wanted: list[Headers], encoding: str | None) -> pd.DataFrame:
+    with _open(path) as file:
+        text = io.TextIOWrapper(file, encoding or json.detect_encoding(file.peek(4)))
+        lines = [line.replace("\0", "").lstrip("\ufeff").rstrip(" \n\x1a") for line in text]
+    place, separator, names = _find_header(lines, wanted)
+    places = [names.index(_find_column(names, allowed)) for allowed in wanted]
+    table = _split(lines, place, separator, len(names), places)
+    width = max(index for index, name in enumerate(names) if name) + 1
+    overfull = table.iloc[:, width:].notna().any(axis=1)
+    if len(table) > 1 and overfull.all() and table[0].is_unique:
+        warnings.warn(f"The first cell of each row of {path} is taken as its name.", stacklevel=1)
+        table = table.drop(columns=0)  # R gives that column no cell in the header
+    elif overfull.any():
+        raise InputError(f"line {overfull.idxmax()} has more cells than the header. {_QUOTING}")
+    for line in table.index[table[width - 1].isna() & (table[width - 1].dtype == float)]:
+        if len(wanted) == 1 and lines[line - 1].count(separator) < width - 1:
+            raise InputError(f"line {line} has fewer cells than the header.")  # numbers would shift
+    return table.iloc[:, :width].set_axis(names[:width], axis=1)
+
+
+def _split(lines: list[str], top: int, separator: str, width: int, text: list[int]) -> pd.DataFrame:
+    """The rows below ``top``, indexed by line, with a column to spare for R's row names."""
+    markdown = separator == "|" and any(map(_MARKDOWN_RULE.fullmatch, lines[top : top + 2]))
+    half_quoted = re.compile(
+        rf'(^|[{separator}])"[^"{separator}]+"(?![{separator}]) *[^" {separator}]'
     )
-    assumed = encoding or _likeliest_encoding(data)
-    if assumed is None:
-        raise not_text
-    warn = not (encoding or assumed.startswith("utf"))
+    header = lines[top].casefold()
+    for index, line in enumerate(lines):
+        empty = not line.strip(separator + " \t\xa0") or _MARKDOWN_RULE.fullmatch(line)
+        if index <= top or empty or line.casefold() == header:
+            lines[index] = ""
+        elif markdown:
+            lines[index] = re.sub(r"\\(?!\|)", r"\\\\", line)  # only a bar can be escaped
+        elif '"' in line and half_quoted.search(line):
+            raise InputError(f"line {index + 1} goes on after a quotation mark. {_QUOTING}")
     try:
-        for line in io.TextIOWrapper(io.BytesIO(data), assumed):
-            if "\0" in line:
-                raise not_text
-            if warn and not line.isascii() and (word := _NON_ASCII_WORD.search(line)):
-                warn = False
-                warnings.warn(
-                    f"{path} is not Unicode, so it was read as {assumed}, which gives "
-                    f"{word[0]!r}. If that is wrong, name its encoding with --encoding.",
-                    stacklevel=1,
-                )
-            yield line.lstrip("\ufeff").rstrip(" \n") + "\n"
-    except UnicodeError as error:
-        raise not_text from error
-    except LookupError as error:
-        raise InputError(f"Unknown encoding {encoding!r}. Try one such as cp1250.") from error
+        table = pd.read_csv(
+            io.BytesIO("\n".join([separator * width, *lines[1:]]).encode()),
+            sep=separator,
+            names=range(width + 1),
+            dtype={column + shift: object for column in text for shift in (0, 1)},
+            quoting=csv.QUOTE_NONE if markdown else csv.QUOTE_MINIMAL,
+            escapechar="\\" if markdown else None,
+            na_values=[""],
+            keep_default_na=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            low_memory=False,
+        )
+    except pd.errors.ParserError as error:
+        at = re.search(r"(row|line) (\d+)", str(error))  # its rows count from 0
+        row = f"row {int(at[2]) + (at[1] == 'row')}" if at else "a row"
+        raise InputError(f"{row} has too many cells or an open quotation. {_QUOTING}") from error
+    labels, starts = set(map(clean, table[text[-1]].unique())), [1]
+    for cells in table.select_dtypes(exclude="number").to_numpy(object):
+        tall = "".join(cell for cell in map(str, cells) if "\n" in cell)
+        first, last = starts[-1], starts[-1] + tall.count("\n")
+        if separator in tall and _are_rows(lines[first - 1 : last], separator, text[-1], labels):
+            raise InputError(f"a stray quotation mark joins the rows on lines {first} to {last}.")
+        starts.append(last + 1)
+    table.index = pd.Index(starts[:-1], name="line")
+    return table[table[0] != "```"].dropna(how="all")
 
 
-def _likeliest_encoding(data: bytes) -> str | None:
-    # A table is mostly punctuation, which the default threshold takes for a wrong decoding.
-    readings = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0)
-    # Bytes are hardly ever valid UTF-8 by chance. Code pages go by their likeness to a language.
-    best = max(readings, key=lambda each: (each.encoding == "utf_8", each.coherence), default=None)
-    return best.encoding if best else None
+def _are_rows(lines: list[str], separator: str, label_at: int, labels: set[str]) -> bool:
+    """Whether the lines that one cell spans are rows, with labels or no space after a separator."""
+    split = [line.rstrip(separator).split(separator) for line in lines if line]
+    rows = [cells for cells in split if len(cells) == len(split[0]) > max(label_at, 1)]
+    own = [clean(cells[label_at]).strip('"') for cells in rows]
+    unspaced = not any(cell.startswith(" ") for cells in rows for cell in cells)
+    labelled = len(set(own)) < len(own) or len(labels.intersection(own)) > 1
+    return len(rows) >= max(2, 0.75 * len(split)) and (unspaced or labelled)

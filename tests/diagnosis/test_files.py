@@ -1,17 +1,35 @@
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from isotropy_icl import InputError
-from isotropy_icl.diagnosis import read_embeddings
+from isotropy_icl.diagnosis import files, read_embeddings
 
-CLEAN = "label,a,b\nNA,0.5,-1\n007,1.25,2e-3\n"
-EXPECTED = [[0.5, -1], [1.25, 0.002]], ["NA", "007"]
+CLEAN = "label,e1,e2\ncat,0.5,-1\n007,1.25,2e-3\n"
+EXPECTED = [[0.5, -1], [1.25, 0.002]], ["cat", "007"]
+X, CODES = np.random.default_rng(0).normal(size=(24, 3)), np.repeat([2, 0, 1], 8)
+Y = np.array(["ant", "bee", "cat"])[CODES]
+METADATA = {
+    "n": np.arange(24) + 5,
+    "kind_number": CODES,
+    "created": 1_700_000_000 + 60 * CODES + np.arange(24) % 2,
+    "before_shuffling": np.random.default_rng(0).permutation(900)[:24],
+    "image_id": np.arange(24) // 2,
+    "in_training": CODES > 0,
+    "title": ["1984"] + ["a book"] * 23,
+}
 
 pytestmark = pytest.mark.filterwarnings("error")
+
+
+def as_lists(path, **options):
+    return tuple(part.tolist() for part in read_embeddings(path, **options))
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +38,7 @@ def read(tmp_path_factory):
 
     def read(content, **options):
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return tuple(part.tolist() for part in read_embeddings(path, **options))
+        return as_lists(path, **options)
 
     return read
 
@@ -31,48 +49,72 @@ def read(tmp_path_factory):
         CLEAN,
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace(",", "\t").replace("-1", "−1").encode("utf-16"),
-        "Run 3, final\n\n" + CLEAN.replace("\n", ",\r\n") + ",,\n",
-        'label,a,b\nNA,"0,5",-1\n007,"1,25","2E-3"\n',
-        ",0,1,Target\n17,0.5,-1,NA\n4,1.25,2e-3,007\n",
-        'label,embedding\nNA,"[0.5, -1]"\n007,"[ 1.25\n 2e-3 ]"\n',
-        "| label | a | b |\n|---|--:|--:|\n| NA | 0.5 | -1 |\n| 007 | 1.25 | 2e-3 |\n",
+        "Vectors by class\n\n" + CLEAN.replace("\n", ",\r\n") + ",,\n",
+        "# " + CLEAN.replace(",", " "),
+        'label,e1,e2\ncat,"0,5",-1\n007,"1,25","2E-3"\n',
+        ",1,0,Target\n17,-1,0.5,cat\n4,2e-3,1.25,007\n",
+        'label,embedding\ncat,"[0.5, -1]"\n007,"[ 1.25\n 2e-3 ]"\n',
+        "label;v\ncat;[np.float64(0.5), np.float64(-1.0)]\n007;c(1.25, 2e-3)\n",
+        "label;v\ncat;tensor([0.5, -1.], device='cuda:0')\n007;array([1.25, 2e-3], dtype=float32)",
+        "| label | e1 | e2 |\n|---|--:|--:|\n| cat | 0.5 | -1 |\n| 007 | 1.25 | 2e-3 |\n",
     ],
 )
 def test_every_way_of_saving_gives_the_same_numbers(read, content):
     assert read(content) == EXPECTED
 
 
-def test_columns_that_are_no_dimension_are_left_out_with_a_warning(read):
-    with pytest.warns(UserWarning, match=r"not used: \['image_id', 'file'\]"):
-        table = "Image_ID,file,kind,a,b\n9,1.png,NA,0.5,-1\n3,2.png,007,1.25,2e-3\n"
-        assert read(table, label="Kind") == EXPECTED
-    with pytest.warns(UserWarning, match="only numbers the rows"):
-        x, _ = read("n,label,a\n" + "".join(f"{n},x,{n * n}\n" for n in range(1, 10)))
-    assert x == [[n * n] for n in range(1, 10)]
+@pytest.mark.parametrize("separator", [" ", "\t"])
+def test_r_gives_its_row_names_no_header(read, separator):
+    table = '"V1" "V2" "label"\n"1" 0.5 -1 "cat"\n"2" 1.25 2e-3 "007"\n'
+    with pytest.warns(UserWarning, match="first cell of each row"):
+        assert read(table.replace(" ", separator)) == EXPECTED
 
 
-def test_labels_that_may_be_one_class_get_a_warning(read):
-    with pytest.warns(UserWarning, match="'NA' and 'na' are taken as two classes"):
-        assert read(CLEAN + "na,1,2\n")[1] == ["NA", "007", "na"]
+@pytest.mark.parametrize(
+    ("vector", "said"),
+    [
+        (pd.DataFrame({"embedding": X.tolist(), "n_tokens": CODES % 2}), "'embedding'"),
+        (pd.DataFrame(X).add_prefix("e").assign(score=X.sum(axis=1)), r"'e\*'"),
+        (pd.DataFrame(X, columns=["x", "y", "z"]), "'x', 'y', 'z'"),
+    ],
+)
+def test_metadata_is_no_dimension(read, vector, said):
+    table = vector.assign(**METADATA, category=Y).reset_index().to_csv()
+    with pytest.warns(UserWarning, match=rf"vector is \[{said}\]. Not used: .*'created'"):
+        assert read(table) == (X.tolist(), Y.tolist())
+
+
+def test_columns_settles_doubt(read):
+    table = "label,e1,e2,umap_1,umap_2\ncat,0.5,-1,3,4\n007,1.25,2e-3,5,6\n"
+    with pytest.raises(InputError, match=r"--columns: \['e\*', 'umap_\*'\]"):
+        read(table)
+    assert read(table, columns=["e*"]) == read(table, columns=["E1", "e2"]) == EXPECTED
+    with pytest.raises(InputError, match="Unknown column 'label'"):
+        read(table, columns=["e1", "label"])
+
+
+def test_one_number_is_one_class_but_two_letters_are_two(read):
+    with pytest.warns(UserWarning, match="one number is one class"):
+        assert read(CLEAN + "7.0,1,2\n7,3,4\n")[1] == ["cat", "7", "7", "7"]
+    with pytest.warns(UserWarning, match="'cat' and 'Cat' are taken as two classes"):
+        assert read(CLEAN + "Cat,1,2\n")[1] == ["cat", "007", "Cat"]
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN + "x,1,nan\n", "line 4: column 'b' holds 'nan'"),
-        (CLEAN + "x,,1\n", "line 4: column 'a' holds ''"),
-        (CLEAN + "x,1;2,1\n", "line 4: column 'a' holds '1;2'"),
-        (CLEAN.replace("0.5", "#N/A"), "line 2: column 'a' holds '#N/A'"),
-        (CLEAN + "x,1\n", "line 4: the row has 2 cells, not 3"),
-        (CLEAN + "x,1,2,3\n", "line 4: the row has more cells"),
-        (CLEAN + ",1,2\n", "line 4: .* has no label"),
-        (CLEAN + 'x,"1,234",2\n', "line 4: a comma in a number"),
-        ("label;a\nx;1,234\ny;12\n", "line 2: a comma in a number"),
-        ("label;v\nx;[1 2]\ny;[1 2 3]\n", "line 3: the row has 3 numbers, not 2"),
-        ("label;v\nx;[1 ... 2]\n", "line 2: column 'v' holds '...'"),
+        (CLEAN + "x,1,nan\n", "line 4: column 'e2' holds 'nan'"),
+        (CLEAN + "x,,1\n", "line 4: column 'e1' holds ''"),
+        (CLEAN.replace("0.5", "#N/A"), "line 2: column 'e1' holds '#N/A'"),
+        (CLEAN + "x,1\n", "line 4 has fewer cells"),
+        (CLEAN + "x,1,2,3\n", "line 4 has more cells"),
+        *((f"{CLEAN}{gap},1,2\n", "line 4: .* no label") for gap in ("", "NA", "nan", "#REF!")),
+        (CLEAN + 'x,"1,234",2\n', "line 4: .* comma could mark thousands"),
+        ("label;a1;a2\nx;1,234;1\ny;12;1\n", "line 2: .* comma could mark thousands"),
+        ("label;v\nx;[1 2]\ny;[1 2]\ny;[1 2 3]\n", "line 4: .* of one length"),
+        ("label;v\nx;[1 ... 2]\n", r"line 2: column 'v' holds '\[1 \.\.\. 2\]'"),
         ("text,label\nhen,animal\n", "no columns of numbers.*--model"),
         ("0.5,1,cat\n", "header row with a column 'label'"),
-        ("label,a\n", "no rows"),
     ],
 )
 def test_a_bad_table_is_refused_with_its_line(read, content, message):
@@ -87,35 +129,51 @@ def test_what_pandas_wrote_is_read_back(read, x, marks):
     assert read(table) == (x.tolist(), ["a", "b", "a"])
 
 
+def test_long_cells_in_little_memory(read):
+    long = np.random.default_rng(0).normal(size=(2, 8192)).tolist()
+    tracemalloc.start()
+    found = read(pd.DataFrame({"label": ["a", "b"], "embedding": long}).to_csv())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found == (long, ["a", "b"])
+    assert peak < 50e6
+
+
+def test_parquet(tmp_path, monkeypatch):
+    path = tmp_path / "mine.parquet"
+    for table in (pd.DataFrame({"Embedding": list(X)}), pd.DataFrame(X).add_prefix("e")):
+        table.assign(label=Y).set_index("label").to_parquet(path)
+        assert as_lists(path) == (X.tolist(), Y.tolist())
+    monkeypatch.setattr(files, "MAX_BYTES", 100)
+    with pytest.raises(InputError, match="more than the limit"):
+        read_embeddings(path)
+
+
+def test_torch_files_hold_only_plain_data(tmp_path):
+    path, x = tmp_path / "mine.pt", torch.tensor(X, dtype=torch.bfloat16, requires_grad=True)
+    for saved in ({"features": x, "labels": CODES.tolist()}, (list(x), torch.tensor(CODES))):
+        torch.save(saved, path)
+        assert as_lists(path) == (x.tolist(), CODES.tolist())
+    torch.save({"x": torch.nn.Identity(), "y": CODES}, path)
+    with pytest.raises(InputError, match="not a torch file of plain tensors"):
+        read_embeddings(path)
+
+
 def test_archives(tmp_path):
-    path, x, y = tmp_path / "mine.npz", np.eye(2), np.array(["a", "b"])
-    for named in [{"X": x, "y": y, "ids": [5, 6]}, {"arr_1": x, "arr_0": y}]:
+    path, extra = tmp_path / "mine.npz", {"classes": np.unique(Y), "paths": Y.astype(object)}
+    for named in [{"x": X, "y": Y, **extra}, {"arr_1": X, "arr_0": Y}]:
         np.savez(path, **named)
-        assert [part.tolist() for part in read_embeddings(path)] == [x.tolist(), ["a", "b"]]
-    np.savez(path, v=x, fine=y, coarse=[0, 0])
-    assert list(read_embeddings(path, "fine")[1]) == ["a", "b"]
-    with pytest.raises(InputError, match="Cannot tell which array"):
-        read_embeddings(path)
-    np.savez(path, x=x, y=y.astype(object))
-    with pytest.raises(InputError, match="dtype=str"):
-        read_embeddings(path)
+        assert as_lists(path) == (X.tolist(), Y.tolist())
+    np.savez(path, u=2 * X, v=X, fine=Y, coarse=CODES)
+    assert as_lists(path, label="fine", columns=["v"]) == (X.tolist(), Y.tolist())
+    for named, message in [
+        ({"x": X, "fine": Y, "coarse": CODES}, "--label"),
+        ({"x": X, "y": np.array([*Y[1:], np.nan], dtype=str)}, "row 23: .* 'nan'"),
+        ({"x": X, "y": Y.astype(object)}, "Object arrays.*dtype=str"),
+    ]:
+        np.savez(path, **named)
+        with pytest.raises(InputError, match=message):
+            read_embeddings(path)
     path.write_bytes(path.read_bytes()[:100])
-    with pytest.raises(InputError, match=r"as an \.npz file"):
+    with pytest.raises(InputError, match="not a zip file"):
         read_embeddings(path)
-
-
-def test_an_index_that_pandas_saved_twice_is_no_dimension(read):
-    with pytest.warns(UserWarning, match="level_0"):
-        found = read("Unnamed: 0.1,level_0,label,a,b\n70,3,NA,0.5,-1\n12,9,007,1.25,2e-3\n")
-    assert found == EXPECTED
-
-
-def test_a_coordinate_called_y_is_not_the_label(read):
-    assert read("x,y,class\n0.5,-1,NA\n1.25,2e-3,007\n") == EXPECTED
-    with pytest.warns(UserWarning, match="column y .* is taken for the label"):
-        read("x,y,digit\n1,2,3\n4,5,6\n")
-
-
-def test_long_rows_of_zeros_as_pandas_wraps_them(read):
-    table = pd.DataFrame({"label": ["a", "b"], "embedding": list(np.zeros((2, 90)))})
-    assert read(table.to_csv(index=False)) == ([[0] * 90] * 2, ["a", "b"])

@@ -163,14 +163,13 @@ def test_a_template_and_an_instruction_reach_the_model(study, tiny, word_file):
     np.testing.assert_allclose(prior, torch.tensor(scores[0]).softmax(0), atol=0.02)
 
 
-def test_the_encoding_is_no_part_of_the_key_and_a_guess_warns_once(tmp_path):
-    rows = [f"{word}{k},{label}" for word, label in RUSSIAN for k in range(3)]
-    (path := tmp_path / "ru.csv").write_bytes("\n".join(["text,label", *rows]).encode("cp1251"))
-    with pytest.warns(Warning, match="1251") as warned:
-        guessed = plan(words=path, patterns="2,2")
-    assert len(warned) == 1
-    assert guessed.units == plan(words=path, patterns="2,2", encoding="cp1251").units
-    assert list(guessed.inputs) == ["животное", "растение"]
+def test_the_encoding_is_no_part_of_the_key(tmp_path):
+    rows = "\n".join(["text,label", *(f"{w}{k},{label}" for w, label in RUSSIAN for k in range(3))])
+    (path := tmp_path / "ru.csv").write_text(rows, "utf-8")
+    unicode = plan(words=path, patterns="2,2")
+    path.write_text(rows, "cp1251")
+    assert unicode.units == plan(words=path, patterns="2,2", encoding="cp1251").units
+    assert list(unicode.inputs) == ["животное", "растение"]
 
 
 @pytest.mark.parametrize("fast", ["float16", "float32"])

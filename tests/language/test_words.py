@@ -1,20 +1,24 @@
 import csv
+import gzip
 import io
+import json
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from isotropy_icl import InputError
+from isotropy_icl.experiments.llm.inputs import study_words
+from isotropy_icl.experiments.llm.settings import LlmSettings
 from isotropy_icl.language import words
-from isotropy_icl.language.words import read_words
+from isotropy_icl.language.words import read_examples, read_words
 
 CLEAN = 'text,label\nnull,code\nNA,code\n007,code\ncrème brûlée,food\n"salt, fine",food\n'
 EXPECTED = {"code": ["007", "NA", "null"], "food": ["crème brûlée", "salt, fine"]}
 MARKDOWN = "| **text** | label |\n|:---|---:|\n" + "".join(
     f"| {word} | {label} |\n" for label in EXPECTED for word in EXPECTED[label]
 )
-RUSSIAN = "text,label\nкошка,животное\nсобака,животное\nроза,растение\nдуб,растение\n"
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -70,18 +74,21 @@ def test_every_way_of_saving_gives_the_same_words(read, content):
         (CLEAN + "tea,Food\n", "line 7: the label 'Food' is spelt 'food' on line 5"),
         (CLEAN + "tea,ｆｏｏｄ.\n", "line 7: the label .* is spelt 'food'"),
         (CLEAN + "\x1b[32mtea,food\n", "line 7: .* control character"),
-        (CLEAN + "tea\n", "line 7: .* has no label"),
-        (CLEAN + ",food\n", "line 7: .* has no text"),
-        (CLEAN + "tea, green,food\n", "line 7: the row has more cells"),
-        (CLEAN + '"tea,food\nrice,food\n', "line 7: .* quotation mark"),
-        ("text,label,label\na,b,c\n", "2 columns that could hold the label"),
-        ("text,label\n", "0 different labels"),
+        (CLEAN + '"a\nb",food\ntea\n', "line 9: .* holds '', which is no label"),
+        (CLEAN + "tea,NA\n", "line 7: .* holds 'NA', which is no label"),
+        (CLEAN + ",food\n", "line 7: .* needs text"),
+        (CLEAN + "tea, green,food\n", "line 7 has more cells"),
+        (CLEAN + "tea, green, hot,food\n", "row 7 has too many cells"),
+        (CLEAN + '"tea,food\nrice,food\n', "row 7 .* open quotation"),
+        (CLEAN + '"Earl Grey" tea,food\n', "line 7 goes on after a quotation mark"),
+        ("text,label,label\na,b,c\n", "name exactly one of the columns"),
+        ("text,label\n", "no rows"),
         ("text,label\n" + "".join(f"w{i},{i}\n" for i in range(501)), "501 different labels"),
-        (b"PK\x03\x04\x14\x00\x06\x00", "workbook"),
-        (CLEAN + '"moss,plant\nfern,plant\noak,plant\nruler 12",code\n', "line 7: .* to line 10"),
-        (CLEAN + '"moss, plant\n\nfern, plant\nruler 12", code\n', "line 7: .* to line 10"),
-        (CLEAN + '"tea, food\nruler 12", code\n', "line 7: .* to line 8"),
-        ('label;text\nplant;"moss\nanimal;hen\ntool;ruler 12"\n', "line 2: .* to line 4"),
+        (CLEAN.encode("cp1252"), "not Unicode text.* --encoding cp1252"),
+        (CLEAN + '"moss,plant\nfern,plant\noak,plant\nruler 12",code\n', "lines 7 to 10"),
+        (CLEAN + '"moss, plant\n\nfern, plant\nruler 12", code\n', "lines 7 to 10"),
+        (CLEAN + '"tea, food\nruler 12", code\n', "lines 7 to 8"),
+        ('label;text\nplant;"moss\nanimal;hen\ntool;ruler 12"\n', "lines 2 to 4"),
     ],
     ids=lambda value: str(value)[-20:],
 )
@@ -90,7 +97,7 @@ def test_an_ambiguous_file_is_refused_with_its_cause(read, content, message):
         read(content)
 
 
-@pytest.mark.parametrize("text", ["Well, yes\nand no", "Dear Jo,\n\nhello", "a, b\nc, d\ne"])
+@pytest.mark.parametrize("text", ["Well, yes\nand no", "Dear Jo,\n\nhello", "a, b\n```\nc"])
 def test_prose_may_run_over_several_lines(read, text):
     assert " ".join(text.split()) in read(f'{CLEAN}"{text}",food\n')["food"]
 
@@ -100,41 +107,24 @@ def test_markdown_has_no_quoting(read):
     assert found == EXPECTED | {"plant": ['"moss', '12"', "a | b"]}
 
 
-@pytest.mark.parametrize("word", ["café", "Müller", "piñata", "maçã", "œuf", "€5", "it’s", "À"])
-def test_a_small_western_file_is_read_with_one_warning(read, word):
-    content = f"text,label\n{word},food\nlion,animal\nsea otter,animal\n{word} 2,food\n"
-    with pytest.warns(UserWarning, match=f"read as cp125., which gives '{word}'") as caught:
-        assert read(content.encode("cp1252"))["food"] == [word, f"{word} 2"]
-    assert len(caught) == 1
-
-
-def test_a_russian_file_is_read_as_russian(read):
-    with pytest.warns(UserWarning, match="read as cp1251, which gives 'кошка'"):
-        assert read(RUSSIAN.encode("cp1251")) == read(RUSSIAN)
-
-
-@pytest.mark.parametrize("word", ["лев", "€5", "猫", "a\u200db", "😀", "語;é'=語"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-def test_a_small_unicode_file_is_never_taken_for_a_code_page(read, word, encoding):
-    assert read(f"text,label\n{word},x\nlion,y\n".encode(encoding))["x"] == [word]
-
-
 def test_a_named_encoding_is_obeyed(read):
     polish = "text,label\nżółw,zwierzę\nróża,kwiat\n"
     assert read(polish.encode("cp1250"), "cp1250") == read(polish.encode("utf-8-sig"), "utf-8")
-    with pytest.raises(InputError, match="not text in utf-8"):
+    with pytest.raises(InputError, match="not utf-8 text"):
         read(polish.encode("cp1250"), "utf-8")
-    for name in ("klingon", "hex"):
-        with pytest.raises(InputError, match=f"Unknown encoding '{name}'"):
-            read(polish, name)
+    with pytest.raises(InputError, match="unknown encoding: klingon"):
+        read(polish, "klingon")
 
 
 def test_missing_and_oversized_files(read, tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"absent\.csv: No such file"):
         read_words(tmp_path / "absent.csv")
-    monkeypatch.setattr(words, "MAX_BYTES", 20)
-    with pytest.raises(InputError, match="larger than the limit"):
-        read(CLEAN)
+    (packed := tmp_path / "mine.csv.gz").write_bytes(gzip.compress(100 * CLEAN.encode()))
+    assert read_words(packed) == EXPECTED
+    monkeypatch.setattr(words, "MAX_BYTES", 1000)
+    for oversized in (lambda: read(100 * CLEAN), lambda: read_words(packed)):
+        with pytest.raises(InputError, match="more than the limit"):
+            oversized()
 
 
 @given(
@@ -152,6 +142,26 @@ def test_what_a_csv_writer_wrote_is_read_back(read, texts, delimiter, encoding):
 
 def test_a_column_of_words_wins_over_one_of_sentences(read):
     assert read(b"word,sentence,label\noak,An oak.,tree\nhen,A hen.,bird\n")["tree"] == ["oak"]
+
+
+def test_examples_keep_their_order_repeats_and_lines(tmp_path):
+    (path := tmp_path / "mine.csv").write_text('Team,Body,n\nb,"x\ny",1\n\na,z,2\na,z,3\n')
+    found = read_examples(path, text="body", label="team")
+    assert list(found.itertuples(name=None)) == [(2, "x y", "b"), (5, "z", "a"), (6, "z", "a")]
+
+
+@pytest.mark.parametrize(("classes", "each"), [(2, 2), (3, 3), (6, 4), (9, 2), (8, 11)])
+@pytest.mark.parametrize("n_minority", [None, 7])
+def test_the_patterns_suggested_for_a_small_file_are_accepted(tmp_path, classes, each, n_minority):
+    rows = [f"w{k}-{n},c{k}" for k in range(classes) for n in range(each)]
+    (path := tmp_path / "small.csv").write_text("\n".join(["text,label", *rows]))
+    given = {"words": path, "n_minority": n_minority}
+    with pytest.raises(InputError) as refusal:
+        study_words(LlmSettings(**given))
+    suggested = re.findall(r"--set (\w+)='?([][\d, ]+)", str(refusal.value))
+    settings = LlmSettings(**given | {name: json.loads(value) for name, value in suggested})
+    assert len(study_words(settings)) == classes
+    assert len(set(settings.patterns)) == 2
 
 
 def test_a_file_may_be_named_like_a_home_folder(tmp_path, monkeypatch):

@@ -1,27 +1,32 @@
-"""Reading embeddings and their labels from a NumPy archive or a table."""
+"""Reading embeddings and their labels from saved arrays or from a table."""
 
-import itertools
 import re
 import warnings
-import zipfile
-import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from isotropy_icl._project import user_path
-from isotropy_icl._tables import LABEL_HEADERS, TEXT_HEADERS, Table, clean, column_name, loosely
+from isotropy_icl._tables import LABEL_HEADERS, as_labels, column_name, loosely, read_table, refuse
 from isotropy_icl.errors import InputError, unknown_name
 
+Array = NDArray[Any]
 WORD_VECTORS = Path(__file__).parent / "data" / "word_vectors.npz"
 MAX_BYTES = 2_000_000_000
-LABEL_NAMES = (*LABEL_HEADERS, "target", "y")
 
-_VECTOR_NAMES = ("x", "embeddings", "embedding", "vectors", "features", "data")
-_ROW_NAME = re.compile(r"(.*[ _.])?(id|idx|index)|row|#|unnamed: [\d.]+|level_\d+")
+_VECTOR_NAMES = ("x", "embeddings", "embedding", "vectors", "vector", "features", "data")
+_METADATA = re.compile(
+    r"(.*[ _.])?(id|idx|index|timestamp|date)|row|#|unnamed: [\d.]+|level_\d+|__index.*|text|word"
+    r"|(label|class|category|target)([ _.]?\d+|[ _.](code|encoded|num))?"
+)
+_AROUND_NUMBERS = re.compile(r"[a-z][\w.]*\(|[a-z_]+=[^,)]*|[\[\](){},]")  # as in np.float64(0.1)
 _SURELY_DECIMAL = re.compile(r"(?<![\d,])0,|\d{4},|,(?!\d{3}(?![\deE]))")
+_FULL_LISTS = "but the lists must be of one length, with only finite numbers and no '...'."
+_SAVING = "Save it with numpy.savez(path, x=embeddings, y=labels), text labels as dtype=str."
 
 
 def read_embeddings(
@@ -30,21 +35,25 @@ def read_embeddings(
     encoding: str | None = None,
     columns: list[str] | None = None,
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The embeddings and the labels in an ``.npz`` file, or in a table with a label column.
+    """The embeddings and the labels in an ``.npz`` or ``.pt`` file, or in a table.
 
     :param label: the name of the column or array of labels, if it is not a usual one.
     :param encoding: a table's encoding, if it is not Unicode.
-    :param columns: the names of a table's columns that make the vector.
+    :param columns: the columns, or the array, that make the vector. ``e*`` means e0, e1, and so on.
 
     >>> x, y = read_embeddings(WORD_VECTORS)
     >>> x.shape[1], len(set(y))
     (384, 13)
     """
     path = user_path(path)
-    if path.suffix.lower() in (".npz", ".npy"):
-        return _read_archive(path, label)
-    headers = (column_name(label),) if label else LABEL_NAMES
-    return _read_table(Table(path, [headers], encoding, MAX_BYTES), columns)
+    if path.suffix.lower() in (".npz", ".npy", ".pt", ".pth"):
+        return _read_arrays(path, label, columns)
+    headers = (column_name(label),) if label else LABEL_HEADERS
+    (cells,), others = read_table(path, [headers], encoding, MAX_BYTES)
+    labels = as_labels(path, cells)
+    warn_of_near_labels(labels.tolist())
+    chosen = _named(others, columns) if columns else _choose(path, others, labels)
+    return _as_matrix(path, chosen), labels.to_numpy(object)
 
 
 def warn_of_near_labels(labels: list[str]) -> None:
@@ -52,141 +61,138 @@ def warn_of_near_labels(labels: list[str]) -> None:
     spellings: dict[str, str] = {}
     for label in dict.fromkeys(labels):
         if (other := spellings.setdefault(loosely(label), label)) != label:
-            warnings.warn(f"{other!r} and {label!r} are taken as two classes.", stacklevel=1)
-            return
+            return warnings.warn(f"{other!r} and {label!r} are taken as two classes.", stacklevel=1)
 
 
-def _read_archive(path: Path, label: str | None) -> tuple[NDArray[Any], NDArray[Any]]:
-    remedy = "Save it with numpy.savez(path, x=embeddings, y=labels), text labels as dtype=str."
+def _read_arrays(path: Path, label: str | None, columns: list[str] | None) -> tuple[Array, Array]:
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            arrays = {name: np.asarray(archive[name]) for name in archive}
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"Cannot read {path} as an .npz file ({error}). {remedy}") from error
-    if label is not None and label not in arrays:
-        raise unknown_name("array", label, arrays)
-
-    def find(names: tuple[str, ...], ndim: int) -> NDArray[Any]:
-        found = [name for name in arrays if name.casefold() in names]
-        found = found or [name for name in arrays if arrays[name].ndim == ndim]
-        if len(found) != 1:
-            shapes = {name: array.shape for name, array in arrays.items()}
-            raise InputError(f"Cannot tell which array of {path} is which: {shapes}. {remedy}")
-        return arrays[found[0]]
-
-    labels = arrays[label] if label else find(LABEL_NAMES, 1)
-    return find(_VECTOR_NAMES, 2), labels[:, 0] if labels.shape[1:] == (1,) else labels
+        with path.open("rb") as file:
+            saved = np.lib.npyio.NpzFile(file) if "np" in path.suffix.lower() else _tensors(file)
+            x_name, x = _pick(saved, columns, _VECTOR_NAMES, lambda array: array.ndim == 2)
+            shapes, given = [(len(x),), (len(x), 1)], [label] if label else None
+            y_name, y = _pick(saved, given, ("y", *LABEL_HEADERS), lambda a: a.shape in shapes)
+    except Exception as error:  # a damaged file can fail in any of a dozen ways
+        why = "it is not a torch file of plain tensors" if "weights_only" in str(error) else error
+        raise InputError(f"Cannot read {path}: {why}. {_SAVING}") from error
+    if len(saved) > 2 and (x_name, y_name) != ("x", "y") and not (label and columns):
+        warnings.warn(f"{path}: the vectors are {x_name!r}, the labels {y_name!r}.", stacklevel=1)
+    labels = as_labels(path, pd.Series(y.ravel().tolist(), name=y_name).rename_axis("row"))
+    return x, labels.to_numpy(str) if y.dtype.kind == "U" else y.ravel()
 
 
-def _read_table(table: Table, chosen: list[str] | None) -> tuple[NDArray[Any], NDArray[Any]]:
-    rows = table.rows()
-    head = list(itertools.islice(rows, 100))
-    for name in chosen or []:
-        if column_name(name) not in table.names:
-            raise unknown_name("column", name, table.names)
-    columns = sorted(table.names.index(column_name(name)) for name in chosen or [])
-    columns = columns or _number_columns(table, [cells for _, cells in head])
-    if table.names[table.columns[0]] == "y" and "x" in table.names and len(columns) > 1:
-        message = f"The column y of {table.path} is taken for the label. Name another with --label."
-        warnings.warn(message, stacklevel=1)
-    numbers, vectors, labels = _Numbers(table), [], []
-    for line, cells in itertools.chain(head, rows):
-        labels.append(table.text(line, cells, table.columns[0], "label"))
-        if len(cells) <= columns[-1]:
-            raise table.error(line, f"the row has {len(cells)} cells, not {table.width}.")
-        vectors.append(numbers.read(line, [cells[column] for column in columns], columns))
-        if len(vectors[-1]) != len(vectors[0]):
-            raise table.error(
-                line, f"the row has {len(vectors[-1])} numbers, not {len(vectors[0])}."
-            )
-    numbers.check_commas()
-    warn_of_near_labels(labels)
-    return _without_counters(np.stack(vectors), table), np.array(labels, dtype=object)
+def _tensors(file: Any) -> dict[str, Any]:
+    import torch
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return (value.float() if value.dtype == torch.bfloat16 else value).detach().numpy()
+        return list(map(plain, value)) if isinstance(value, list | tuple) else value
+
+    saved = torch.load(file, map_location="cpu", weights_only=True)
+    named = saved.items() if isinstance(saved, dict) else zip("xy", saved, strict=False)
+    return {str(name): plain(value) for name, value in named}
 
 
-def _number_columns(table: Table, head: list[list[str]]) -> list[int]:
-    """All but the label, the rows' names and the columns in which nothing looks like a number."""
-    if not head:
-        raise InputError(f"{table.path} has a header, but no rows.")
-    number = re.compile(r"[\s\[+−-]*(\.?\d[\d.,\s\]eE+−-]*|nan)", re.IGNORECASE)
-    columns = [
-        column
-        for column, name in enumerate(table.names)
-        if column != table.columns[0]
-        and name not in ("", "target", *TEXT_HEADERS, *LABEL_HEADERS)
-        and not _ROW_NAME.fullmatch(name)
-        and any(number.fullmatch(cells[column]) for cells in head if column < len(cells))
-    ]
-    if not columns:
+def _pick(
+    saved: Mapping[str, Any], given: list[str] | None, usual: tuple[str, ...], fits: Callable
+) -> tuple[str, Array]:
+    """The array with the given name, or with a usual one, or else the only one of its shape."""
+    named = given or [name for each in usual for name in saved if name.casefold() == each]
+    found = (name for name in named or saved if name in saved and fits(np.asarray(saved[name])))
+    if (name := next(found, None)) is None or ((given or not named) and next(found, None)):
+        raise InputError(f"--columns must name a matrix, and --label its labels, in {list(saved)}")
+    return name, np.asarray(saved[name])
+
+
+def _families(columns: list[pd.Series]) -> dict[str, list[pd.Series]]:
+    """Columns whose names differ only in their numbers, in those numbers' order."""
+    families: dict[str, list[pd.Series]] = {}
+    for column in sorted(columns, key=lambda each: [*map(int, re.findall(r"\d+", each.name))]):
+        families.setdefault(re.sub(r"\d+", "*", column.name), []).append(column)
+    return {name: family for name, family in families.items() if "*" in name and family[1:]}
+
+
+def _named(columns: list[pd.Series], names: list[str]) -> list[pd.Series]:
+    known = _families(columns) | {column.name: [column] for column in columns}
+    keys = [name.strip().casefold() for name in names]
+    if unknown := [key for key in keys if key not in known]:
+        raise unknown_name("column", unknown[0], list(known)[:30])
+    return [column for key in keys for column in known[key]]
+
+
+def _choose(path: Path, columns: list[pd.Series], labels: pd.Series) -> list[pd.Series]:
+    """The list column or the numbered family, or failing both the columns of numbers."""
+    allowed = [column for column in columns if not _is_metadata(column, labels)]
+    sizes = {column.name: _size(column) for column in allowed}
+    numbers = [column for column in allowed if sizes[column.name] == 1]
+    sets = {column.name: [column] for column in allowed if sizes[column.name] > 1}
+    sets |= {key: own for key, own in _families(allowed).items() if any(sizes[c.name] for c in own)}
+    chosen, *rivals = sets.values() or [numbers]
+    if rivals or 2 * sum(max(sizes[column.name], 1) for column in chosen) < len(numbers):
+        raise InputError(f"Which numbers of {path} are the vector? Give --columns: {list(sets)}.")
+    if not chosen:
         raise InputError(
-            f"{table.path} has no columns of numbers. To embed its text, name an encoder with "
-            "--model, such as sentence-transformers/all-MiniLM-L6-v2."
+            f"{path} has no columns of numbers that make a vector. Name them with --columns, or "
+            "embed its text with a --model such as sentence-transformers/all-MiniLM-L6-v2."
         )
-    used = {*columns, *table.columns}
-    if unused := [name for column, name in enumerate(table.names) if name and column not in used]:
-        warnings.warn(f"These columns of {table.path} are not used: {unused}.", stacklevel=1)
-    return columns
+    used = dict.fromkeys(column.name for column in chosen)
+    if (unused := [column.name for column in columns if column.name not in used]) or not sets:
+        warnings.warn(
+            f"{path}: the labels are {labels.name!r}, and the vector is {list(sets or used)}. "
+            f"Not used: {unused or 'nothing'}. To choose others, give --label or --columns.",
+            stacklevel=1,
+        )
+    return chosen
 
 
-def _without_counters(x: NDArray[Any], table: Table) -> NDArray[Any]:
-    """A column that goes up by 1 a row gives the labels away, if the rows are sorted by them."""
-    counters = [
-        c for c in np.flatnonzero(x[-1] - x[0] == len(x) - 1) if (np.diff(x[:, c]) == 1).all()
-    ]
-    if len(x) < 8 or not counters:
-        return x
-    warnings.warn(f"A column of {table.path} only numbers the rows, and is not used.", stacklevel=1)
-    return np.delete(x, counters, axis=1)
+def _is_metadata(column: pd.Series, labels: pd.Series) -> bool:
+    """By its name, or as a row number, a Unix time, an identifier or a code for the label."""
+    named = bool(_METADATA.fullmatch(column.name))
+    if named or len(column) < 8 or not _number(column.iloc[0]).is_integer():
+        return named
+    values = pd.to_numeric(column, errors="coerce")
+    coded = 1 < values.nunique() == labels.nunique() == len({*zip(values, labels, strict=True)})
+    unique = len(values) >= 20 and values.is_unique and (values % 1 == 0).all()
+    counts = (values.diff().iloc[1:] == 1).all()
+    return counts or values.min() > 1e9 or ((coded or unique) and not re.search(r"\d", column.name))
 
 
-class _Numbers:
-    """Reads rows of numbers, and sees that a file keeps to one decimal mark."""
-
-    def __init__(self, table: Table) -> None:
-        self.table = table
-        self.first: dict[str, int] = {}  # the line on which each mark first stands
-        self.commas_are_decimal = False
-
-    def read(self, line: int, cells: list[str], columns: list[int]) -> NDArray[np.float64]:
-        text = ";".join(cells)
-        if "[" in text:  # a whole vector in one cell, as pandas writes a list or an array
-            parts = [_entries(cell) for cell in cells]
-            columns = [column for column, part in zip(columns, parts, strict=True) for _ in part]
-            cells = list(itertools.chain(*parts))
-            text = ";".join(cells)
-        self.first = {mark: line for mark in ".," if mark in text} | self.first
-        if "," in text and not self.commas_are_decimal:
-            self.commas_are_decimal = bool(_SURELY_DECIMAL.search(text))
-        try:
-            values = np.array(text.replace(",", ".").split(";"), dtype=np.float64)
-        except ValueError:
-            values = np.array([])
-        if len(values) == len(cells) and np.isfinite(values).all():
-            return values
-        return np.array([self._one(line, *each) for each in zip(cells, columns, strict=True)])
-
-    def _one(self, line: int, cell: str, column: int) -> float:
-        try:
-            value = float(clean(cell).replace(",", ".").replace("−", "-"))
-        except ValueError:
-            value = np.nan
-        if not np.isfinite(value):
-            name = self.table.names[column]
-            raise self.table.error(
-                line, f"column {name!r} holds {cell[:40]!r}, not a finite number."
-            )
-        return value
-
-    def check_commas(self) -> None:
-        if "," in self.first and ("." in self.first or not self.commas_are_decimal):
-            raise self.table.error(
-                self.first[","],
-                "a comma in a number could mark decimals or thousands here. Save every number "
-                "with a decimal point and no thousands separator.",
-            )
+def _number(cell: Any) -> float:
+    try:
+        return float(cell.replace(",", ".").replace("−", "-") if isinstance(cell, str) else cell)
+    except (TypeError, ValueError):
+        return np.nan
 
 
-def _entries(cell: str) -> list[str]:
-    return re.split(r"\s*,\s*|\s+", cell.strip("[] \n")) if "[" in cell else [cell]
+def _numbers(cell: Any) -> Array:
+    if isinstance(cell, str) and re.match(r"\s*[\w.]*[\[({].*[,\s]", cell):
+        cell = _AROUND_NUMBERS.sub(" ", cell).split()
+    return np.array([*map(_number, cell if isinstance(cell, list | np.ndarray) else [str(cell)])])
+
+
+def _size(column: pd.Series) -> int:
+    """How many numbers a typical cell holds, so that one bad cell does not hide its column."""
+    sizes = sorted(np.isfinite(_numbers(cell)).sum() for cell in column.dropna().iloc[:9])
+    return sizes[len(sizes) // 2] if sizes else 0
+
+
+def _as_matrix(path: Path, columns: list[pd.Series]) -> Array:
+    parts, commas, points = [], [], False
+    for column in columns:
+        if column.dtype.kind in "iuf":
+            values = column.to_numpy(float)[:, None]
+            points = points or (values % 1)[abs(values) > 1].any()  # as in 1.234
+        elif (size := _size(column)) > 1:
+            rows = list(map(_numbers, column))
+            refuse(path, column[[len(row) != size for row in rows]], _FULL_LISTS)
+            values = np.stack(rows)
+        else:
+            values, text = column.map(_number).to_numpy(float)[:, None], column.map(str)
+            commas.append(column[text.str.contains(",", regex=False)])
+            points = points or text.str.contains(".", regex=False).any()
+        refuse(path, column[~np.isfinite(values).all(axis=1)], "but needs finite numbers.")
+        parts.append(values)
+    if points or not any(_SURELY_DECIMAL.search(cell) for cells in commas for cell in cells):
+        for cells in commas:
+            refuse(path, cells, "whose comma could mark thousands. Use only a decimal point.")
+    return np.hstack(parts)

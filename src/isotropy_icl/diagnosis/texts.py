@@ -6,9 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isotropy_icl._checks import as_counts, as_query_classes
-from isotropy_icl._project import user_path
-from isotropy_icl._tables import TEXT_HEADERS, column_name
-from isotropy_icl.diagnosis.files import LABEL_NAMES, warn_of_near_labels
+from isotropy_icl.diagnosis.files import warn_of_near_labels
 from isotropy_icl.diagnosis.inputs import Rows, class_members, split_rows
 from isotropy_icl.language.words import read_examples
 
@@ -24,12 +22,8 @@ def embed_table(
     device: str,
 ) -> tuple[Rows, NDArray[np.object_]]:
     """A repeated row counts once, or a query could be among its own examples."""
-    columns = (
-        (column_name(text),) if text else TEXT_HEADERS,
-        (column_name(label),) if label else LABEL_NAMES,
-    )
-    rows = dict.fromkeys(row[1:] for row in read_examples(user_path(path), encoding, *columns))
-    texts, labels = [row[0] for row in rows], [row[1] for row in rows]
+    rows = read_examples(path, text, label, encoding).drop_duplicates()
+    texts, labels = rows["text"].tolist(), rows["label"].tolist()
     warn_of_near_labels(labels)
     # Refuse too few examples before the slow part.
     places, members = as_query_classes(queried, len(counts)), class_members(labels, len(labels))
