@@ -23,7 +23,7 @@ LABEL_HEADERS = ("label", "labels", "class", "category", "target", "y", "classes
 _LAST_RESORTS = ("sentence", "sentences", "target", "y")  # often beside the wanted column
 _NO_LABEL = r"(?:NA|#?N/A|n/a|<NA>|nan|NaN|None|null|NULL|#[A-Z/0]+[!?])?"
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060\x1a"))
-_MARKDOWN_RULE = re.compile(r"[ |:+]*-[ |:+-]*")
+_RULE = re.compile(r"[ |:+]*-[ |:+-]*")  # under the header of a Markdown table
 _NUMBER = re.compile(r"[+-]?\d+(\.\d*)?([eE][+-]?\d{1,3})?")
 _QUOTING = "Quote a whole cell if it holds a separator, and double any quotation mark inside it."
 
@@ -144,13 +144,13 @@ def _read_text(path: Path, wanted: list[Headers], encoding: str | None) -> pd.Da
 
 def _split(lines: list[str], top: int, separator: str, width: int, text: list[int]) -> pd.DataFrame:
     """The rows below ``top``, indexed by line, with a column to spare for R's row names."""
-    markdown = separator == "|" and any(map(_MARKDOWN_RULE.fullmatch, lines[top : top + 2]))
+    markdown = separator == "|" and any(map(_RULE.fullmatch, lines[top : top + 2]))
     half_quoted = re.compile(
         rf'(^|[{separator}])"[^"{separator}]+"(?![{separator}]) *[^" {separator}]'
     )
     header = lines[top].casefold()
     for index, line in enumerate(lines):
-        empty = not line.strip(separator + " \t\xa0") or _MARKDOWN_RULE.fullmatch(line)
+        empty = not line.strip(separator + " \t\xa0") or (markdown and _RULE.fullmatch(line))
         if index <= top or empty or line.casefold() == header:
             lines[index] = ""
         elif markdown:

@@ -97,7 +97,7 @@ def test_an_ambiguous_file_is_refused_with_its_cause(read, content, message):
         read(content)
 
 
-@pytest.mark.parametrize("text", ["Well, yes\nand no", "Dear Jo,\n\nhello", "a, b\n```\nc"])
+@pytest.mark.parametrize("text", ["Well, yes\nand no", "Dear Jo,\n\nhello", "a, b\n```\n--\nc"])
 def test_prose_may_run_over_several_lines(read, text):
     assert " ".join(text.split()) in read(f'{CLEAN}"{text}",food\n')["food"]
 

@@ -154,7 +154,7 @@ def _is_metadata(column: pd.Series, labels: pd.Series) -> bool:
     coded = 1 < values.nunique() == labels.nunique() == len({*zip(values, labels, strict=True)})
     unique = len(values) >= 20 and values.is_unique and (values % 1 == 0).all()
     counts = (values.diff().iloc[1:] == 1).all()
-    return counts or values.min() > 1e9 or ((coded or unique) and not re.search(r"\d", column.name))
+    return counts or coded or values.min() > 1e9 or (unique and not re.search(r"\d", column.name))
 
 
 def _number(cell: Any) -> float:

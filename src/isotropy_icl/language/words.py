@@ -21,7 +21,7 @@ def read_examples(
 ) -> pd.DataFrame:
     """A table's ``text`` and ``label``, indexed by line. Name the columns if they are unusual."""
     path = user_path(path)
-    wanted = [
+    wanted: list[_tables.Headers] = [
         (_tables.column_name(text),) if text else _tables.TEXT_HEADERS,
         (_tables.column_name(label),) if label else _tables.LABEL_HEADERS,
     ]
