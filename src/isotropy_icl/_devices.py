@@ -77,6 +77,17 @@ def _why_not(index: int) -> str:
     )
 
 
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware multiplies in it. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device)[0] >= 8
+    else:
+        # Plain AVX-512 only emulates it. An older PyTorch does not list the CPU's instructions.
+        has = getattr(torch.cpu, "get_capabilities", dict)()
+        native = torch.backends.mkldnn.is_available() and has.get("avx512_bf16", False)
+    return torch.bfloat16 if native else torch.float32
+
+
 def claim_device(device: Device) -> str:
     """A worker's device. Plain ``cuda`` is the GPU in its sight that the fewest workers hold."""
     name = str(resolve_device(device))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from isotropy_icl._devices import fastest_dtype
 from isotropy_icl.models import cuda_graph, fast_transformer
 from isotropy_icl.models.allocator import keep_freed_memory
 from isotropy_icl.models.dropout import Dropout
@@ -18,16 +19,6 @@ __all__ = ["Recipe", "Trainer", "as_tokens", "fastest_dtype"]
 
 # It decides which random bits a token's masks take, so recorded runs depend on it.
 _CPU_MICRO_BATCH_TOKENS = 6528
-
-
-def fastest_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware multiplies in it. Emulated, it is slower than float32."""
-    if device.type == "cuda":
-        native = torch.cuda.get_device_capability(device)[0] >= 8
-    else:
-        has_instructions = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)
-        native = torch.backends.mkldnn.is_available() and has_instructions()
-    return torch.bfloat16 if native else torch.float32
 
 
 class Trainer:
