@@ -9,7 +9,7 @@
 # %% [markdown]
 # # Softmax transformers
 #
-# The theorems are about one layer of linear attention with most of its weights fixed by hand. A real
+# The theorems are about one layer of linear attention, with most of its weights fixed by hand. A real
 # transformer has a softmax, several heads, feed-forward layers and depth, and all of it is trained.
 # **Does it too do better at high stable rank, and worse under label imbalance?** This chapter repeats
 # the experiment of appendix J.1, and sets two simple classifiers beside it.
@@ -25,109 +25,77 @@ seeds: int = None  # training runs of each model; by default set by the profile
 settings: dict = None  # any other settings of the experiment, such as {"steps": 2000}
 own_counts: list[int] = None  # a pattern of your own; the query is from its last class
 
-# %%
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 import numpy as np
 import pandas as pd
 
 import isotropy_icl as icl
 from isotropy_icl.chapter import Chapter, listed, plots, plural
-from isotropy_icl.experiments.transformer.runs import (
-    LINEAR,
-    RUN,
-    SEED,
-    Runs,
-    depth_name,
-    over_seeds,
-    trend,
-)
-from isotropy_icl.stats import Estimate, at_least, at_most
+from isotropy_icl.experiments import load_results
+from isotropy_icl.stats import Estimate, at_least, every
 
 chapter = Chapter(globals())
-chosen = {"n_classes": n_classes, "depth": depth, "seeds": seeds}
-runs = Runs.load(profile, device, results, settings, **chosen)
-setup = runs.transformer.settings
-chapter.provenance(runs.provenance())
 
 # %% [markdown]
 # ## The experiment
 #
-# Each example becomes one token: its input followed by its one-hot label. The query is a last token
-# with a blank label. There is no positional encoding, so the order of the examples cannot matter, and
-# the prediction is read from the query's token.
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-chapter.say(
-    f"""
-    **Training.** The model has {plural(setup.heads, "head")} a layer, width {setup.width},
-    feed-forward width {setup.feedforward} and dropout {setup.dropout:g}. AdamW takes {setup.steps:,}
-    steps at learning rate {setup.learning_rate:g}, on batches of {setup.batch_size} tasks in dimension
-    {setup.dim}. Every training prompt is balanced, with {setup.examples_per_class} examples a class,
-    and has the same spectrum.
-
-    **Testing** changes both. The spectrum is spiked, with its energy $F$ fixed and its stable rank
-    varied, and the label counts follow one of the patterns below. Each run meets
-    {setup.test_tasks:,} tasks at each point. The paper leaves some details open, such as where the
-    normalisation sits; [the manual](../manual/checkpoints.md) lists our choices.
-    """
-)
-patterns = [
-    (unit.n_classes, number, counts, sorted(counts, reverse=True)[-queried:])
-    for unit in map(runs.unit, runs.class_counts)
-    for queried in [unit.minority_classes if unit.query == "minority" else unit.n_classes]
-    for number, counts in enumerate(map(list, unit.patterns), 1)
-]
-chapter.table(
-    pd.DataFrame(patterns, columns=["K", "pattern", "examples a class", "in the queried classes"]),
-    "The label patterns. The paper queries the smaller classes, where imbalance should hurt.",
-)
-
-# %% [markdown]
-# Training is too slow for a page, so the page reads the records that `isotropy-icl run` leaves. This
-# command trains and tests one run in a few minutes of one core, and prints how to show it here:
+# A prompt has $K$ classes. Each example becomes one token: its input, followed by its one-hot label.
+# The query is a last token with a blank label, and the answer is read from it. There is no positional
+# encoding, so the order of the examples cannot matter.
 #
-# ```bash
-# isotropy-icl run transformer --set n_classes=5 --set depth=1 --set seeds=1 --results mine
-# ```
-#
-# The [last section](#a-pattern-of-your-own) does the testing in the open.
-#
-# ## Training
-#
-# Does every run learn its training task? In the tables, depth 0 is linear attention.
+# Training is too slow for a page, so we read the records that `isotropy-icl run` leaves. A *run* is
+# one model trained from one seed. [The manual](../manual/checkpoints.md) shows how to train your own,
+# and lists our choices where the paper leaves a detail open.
 
 # %%
-training = runs.table("curve")
-training.tail(3)
+named = {"n_classes": n_classes, "depth": depth, "seeds": seeds}
+chosen = (settings or {}) | {k: v for k, v in named.items() if v is not None}
+linear_names = dict(load_results("linear").settings)
+for_linear = {k: v for k, v in chosen.items() if k in linear_names}
+for_softmax = {k: v for k, v in chosen.items() if k != "initial_std"}
+linear = load_results("linear", profile, for_linear, device, results)
+softmax = load_results("transformer", profile, for_softmax, device, results)
+
+
+def at_first_energy(table):
+    """The first test energy is the paper's."""
+    return table[table.energy == table.groupby("n_classes").energy.transform("first")]
+
+
+MODEL = ["n_classes", "depth"]
+tests = at_first_energy(softmax.table)  # a row for each run, pattern and stable rank
+units = {u.n_classes: u for u in [r.unit for r in softmax.records] + softmax.missing}
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-colors = dict(zip([LINEAR, *runs.depths], [plots.GREY, *plots.COLORS * 9], strict=False))
+setup = softmax.settings
+n_seeds = [
+    f"{plural(rows.seed.nunique(), 'seed')} at depth {n}" for n, rows in tests.groupby("depth")
+]
+chapter.provenance(
+    f"{softmax.describe()} There are {listed(n_seeds or ['no seeds'])}, where the paper has ten of "
+    f"each model. {linear.describe()}"
+)
+final = [record.data["curve"]["accuracy"][-1] for record in softmax.records]
+ending = f"The worst run ends with a training accuracy of {min(final):.1%}." if final else ""
+chapter.say(
+    f"""
+    The model has {plural(setup.heads, "head")} a layer and width {setup.width}. It trains for
+    {setup.steps:,} steps in dimension {setup.dim}, on one spectrum and on balanced prompts with
+    {setup.examples_per_class} examples a class. {ending}
 
-
-def line_for_each_run(table, x, y, **labels):
-    figure, _ = plots.panels(len(runs.class_counts), height=3.0, sharey=True)
-    for K, panel in zip(runs.class_counts, figure.axes, strict=True):
-        for layers, color in colors.items():
-            for _, run in table[(table.n_classes == K) & (table.depth == layers)].groupby("seed"):
-                panel.plot(run[x], run[y], color=color, linewidth=0.8, alpha=0.7)
-            panel.plot([], [], color=color, label=runs.title(K, layers).partition(", ")[2])
-        panel.set(title=f"K = {K}", **labels)
-        panel.legend(loc="lower left", ncols=2, handlelength=1, columnspacing=0.8)
-    return figure
-
-
-drawn = training.assign(loss=training.loss.clip(lower=1e-5))  # recorded to five decimals
-figure = line_for_each_run(drawn, "step", "loss", xlabel="step", ylabel="training loss")
-for K, panel in zip(runs.class_counts, figure.axes, strict=True):
-    panel.axhline(np.log(K), color=plots.GREY, linestyle=":", linewidth=1)
-    panel.set_yscale("log")
-panel.set_ylim(bottom=panel.get_ylim()[0] / 5)  # room for the legends
-chapter.figure(
-    figure,
-    "training",
-    caption="One line for each run: the cross-entropy on its training batches, with dropout on, "
-    f"averaged over {plural(-(-setup.steps // 100), 'step')}. The dotted line is guessing, $\\log K$.",
-    alt="Training loss against step for each model, on a logarithmic scale.",
-    data=drawn,
+    Testing changes both the spectrum and the counts. The spectrum is [spiked](setting.ipynb), with
+    its stable rank varied and its energy fixed at
+    {listed(f"{unit.energies[0]:g} for $K = {K}$" for K, unit in units.items())}.
+    The counts follow a pattern, by default from [the paper's Table 1](theorem_6.ipynb).
+    """
+)
+patterns = {
+    f"K = {K}": pd.Series([",".join(map(str, counts)) for counts in unit.patterns])
+    for K, unit in units.items()
+}
+chapter.table(
+    pd.DataFrame(patterns).rename(lambda row: row + 1).reset_index(names="pattern"),
+    "The examples in each class. The paper queries the smaller classes, where imbalance should hurt.",
 )
 
 # %% [markdown]
@@ -136,269 +104,228 @@ chapter.figure(
 # > **Figure 1.** For 5 and 10 classes, and for 1, 3 and 5 layers, accuracy improves as the stable rank
 # > increases, and degrades as the label pattern becomes more imbalanced.
 #
-# Why expect that? At low stable rank the centres crowd onto a line, so they overlap and are easy to
-# confuse ([Theorem 5](theorem_5.ipynb)). And attention adds up a vote from every example, so a class
-# with more examples gets more votes ([Theorem 6](theorem_6.ipynb)). Neither reason needs the attention
-# to be linear. But a trained network could have learned a way around both.
+# Why expect that? At low stable rank the centres crowd onto a line, where they are easy to confuse
+# ([Theorem 5](theorem_5.ipynb)). And attention adds up a vote from every example, so a large class
+# gets more votes ([Theorem 6](theorem_6.ipynb)). Neither reason needs the attention to be linear, but
+# a trained network could have learned a way around both.
 
 
 # %%
-def at_first_energy(table):
-    """The first test energy is the paper's."""
-    return table[table.energy == table.groupby("n_classes").energy.transform("first")]
-
-
 def mean_and_spread(table, *by):
-    """The mean accuracy, and its standard deviation between seeds."""
-    by_seed = table.groupby([*by, "seed"], sort=False).accuracy.mean()
-    groups = by_seed.groupby(list(by), sort=False)
-    return groups.agg(n_seeds="size", accuracy="mean", sd="std").reset_index()
+    """The mean accuracy, and one standard deviation between seeds on either side."""
+    groups = table.groupby([*by, "stable_rank"]).accuracy
+    mean, sd = groups.mean(), groups.std().fillna(0)
+    band = {"accuracy_low": mean - sd, "accuracy_high": mean + sd}
+    return pd.DataFrame({"accuracy": mean, **band, "runs": groups.size()}).reset_index()
 
 
-grid = runs.table("grid")  # a row for each run, energy, pattern and stable rank
-tests = at_first_energy(grid)
-transformers = tests[tests.depth != LINEAR]
-accuracy = mean_and_spread(transformers, "n_classes", "depth", "pattern", "stable_rank")
-accuracy.head()
-
+accuracy = mean_and_spread(tests, *MODEL, "pattern")
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-def draw_accuracy(table, by, panels, name, **words):
-    """`panels` maps each title to the values that its rows have. A curve for each of `by`."""
-    table = table.assign(low=table.accuracy - table.sd, high=table.accuracy + table.sd)
-    figure, _ = plots.panels(len(panels), height=2.6)
-    keys = list(table[by].unique())
-    palette = plots.ordered_colors(len(keys)) if by == "pattern" else plots.COLORS * len(keys)
-    for panel, (title, where) in zip(figure.axes, panels.items(), strict=True):
-        shown = table[(table[list(where)] == pd.Series(where)).all(axis=1)]
-        for index, (key, color) in enumerate(zip(keys, palette, strict=False)):
-            rows = shown[shown[by] == key].sort_values("stable_rank")
-            style = {"marker": "os^Dv"[index % 5], "markersize": 3.5, "color": color}
-            style["linestyle"] = "--" if "recorded" in str(key) else "-"
-            panel.plot(rows.stable_rank, rows.accuracy, label=key, **style)
-            panel.fill_between(rows.stable_rank, rows.low, rows.high, color=color, alpha=0.16, lw=0)
-        panel.axhline(1 / where["n_classes"], color=plots.GREY, linestyle=":", linewidth=1)
-        panel.set(title=title, xlabel="stable rank", ylabel="accuracy", ylim=(0, 1.02))
-    legend = {"title": by, "ncols": 5 if by == "pattern" else 2, "loc": "lower right"}
-    legend |= {"columnspacing": 0.7, "handlelength": 1.3, "handletextpad": 0.3, "frameon": True}
-    if keys:
-        figure.axes[0].legend(**legend, edgecolor="none", borderaxespad=0)
-    chapter.figure(figure, name, data=table, **words)
-
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-models = [{"n_classes": K, "depth": layers} for layers in runs.depths for K in runs.class_counts]
-energies = listed(f"{runs.unit(K).energies[0]:g} for $K = {K}$" for K in runs.class_counts)
-panels = {runs.title(**model): model for model in models}
-draw_accuracy(
-    accuracy,
-    "pattern",
-    panels,
-    "accuracy",
-    caption=f"Our version of the paper's Figure 1, with test energy {energies}. Lines are means over "
-    f"seeds, of {setup.test_tasks:,} tasks each. As in the paper, bands are one standard deviation "
-    "between seeds, so a single seed has none. The dotted line is guessing.",
-    alt="Accuracy against stable rank for each label pattern, one panel for each model.",
-)
-
-# %% [markdown]
-# A mean can hide runs that behave quite differently from each other. Here is each run by itself.
-
-# %%
-each_run = tests.groupby([*RUN, "pattern"], as_index=False)[["accuracy"]].mean()
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-figure = line_for_each_run(each_run, "pattern", "accuracy", xlabel="pattern", ylabel="accuracy")
-for panel in figure.axes:
-    panel.locator_params(axis="x", integer=True)
-    panel.set_ylim(0, 1.02)
-precisions = pd.DataFrame(
-    [
-        (r.unit.n_classes, r.unit.depth, r.unit.seed, r.provenance["precision"])
-        for r in runs.transformer.records
-    ],
-    columns=[*RUN, "precision"],
-)
+models = [(K, layers) for layers in sorted(set(setup.depth)) for K in units]
+figure, _ = plots.panels(len(models), height=2.4)
+for (K, layers), panel in zip(models, figure.axes, strict=True):
+    drawn = accuracy[(accuracy.n_classes == K) & (accuracy.depth == layers)]
+    plots.curves(panel, drawn, "stable_rank", "accuracy", by="pattern", markersize=3)
+    title = f"K = {K}, {plural(layers, 'layer')}, {plural(max(drawn.runs, default=0), 'seed')}"
+    panel.set(title=title, xlabel="stable rank", ylabel="accuracy", ylim=(0, 1.02))
+if figure.axes[0].lines:
+    figure.axes[0].legend(title="pattern", ncols=5, loc="lower right", columnspacing=0.7)
 chapter.figure(
     figure,
-    "each-run",
-    caption="One line for each run: its accuracy under each pattern, averaged over the stable ranks. "
-    "The CSV also has the precision that each transformer was trained in.",
-    alt="Mean accuracy against label pattern, with one line for each trained model.",
-    data={"accuracy": each_run, "precision": precisions},
+    "accuracy",
+    caption=f"Our version of the paper's Figure 1. Each run meets {setup.test_tasks:,} tasks at each "
+    "point. As in the paper, lines are means and bands are one standard deviation between seeds.",
+    alt="Accuracy against stable rank for each label pattern, one panel for each model.",
+    data=accuracy,
 )
 
 # %% [markdown]
-# Where lines of one depth part, training has found different ways to solve balanced prompts. The
-# [next chapter](what_attention_learns.ipynb) looks inside them.
+# Where a band is wide, training has found different solutions from different seeds. More test tasks
+# cannot narrow it, so **the seed is the unit** of every verdict here.
 #
-# So more test tasks cannot settle a claim about transformers: only more seeds can. **The seed is the
-# unit** of every verdict here. We take each change within a run, which cancels the run's own level,
-# and ask whether its mean over the runs of one depth, with any $K$, is clearly on the paper's side of
-# zero. A trend also fails if, for some $K$, it clearly takes a step the wrong way. With few seeds, a
-# verdict can stay open although every run agrees.
+# Within each run we measure the *gain* in accuracy from the lowest stable rank to the highest,
+# averaged over the patterns. We also measure the *loss* from the first pattern to the last, averaged
+# over the stable ranks. A model's trend is decided if the mean over its seeds is clearly above zero,
+# and fails if any one step clearly goes the wrong way. With few seeds it can stay open although every
+# run agrees.
 
+
+# %%
+def trends(table, in_order=True):
+    rows = []
+    for (K, layers), runs in table.groupby(MODEL):
+        row = {"K": K, "layers": layers, "seeds": runs.seed.nunique()}
+        for name, along, sign in [("gain", "stable_rank", 1), ("loss", "pattern", -1)]:
+            curves = sign * runs.pivot_table("accuracy", "seed", along).to_numpy(float)
+            what = f"the {name} for K = {K} with {plural(layers, 'layer')}"
+            change = Estimate.mean(curves[:, -1] - curves[:, 0])
+            steps = at_least(Estimate.mean(np.diff(curves)), 0, f"{what}, in one step,")
+            wrong_way = in_order and steps.passed is False
+            check = steps if wrong_way else at_least(change, 0, what)
+            row |= {name: change.value, f"{name}_check": check}
+            row[f"{name}_runs"] = (curves[:, -1] > curves[:, 0]).sum()
+        rows.append(row)
+    return rows
+
+
+def figure_1(table, in_order=True):
+    rows = trends(table, in_order)
+    return every(row[name] for row in rows for name in ("gain_check", "loss_check"))
+
+
+# The control: each run's accuracies, dealt out at random to its test points.
+random = np.random.default_rng(chapter.seed("shuffle"))
+by_run = tests.groupby([*MODEL, "seed"]).accuracy
+shuffled = tests.assign(accuracy=by_run.transform(random.permutation))
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-def ends(table, along):
-    """A sentence on the first and last values of `along`, in all runs and in the least changed."""
-    curves = table.groupby([*RUN, along]).accuracy.mean().groupby(RUN)
-    first, last = curves.first(), curves.last()
-    change = last - first
-    return (
-        f"From the first {along.replace('_', ' ')} to the last, mean accuracy goes from "
-        f"{first.mean():.3f} to {last.mean():.3f}. It rises in {(change > 0).sum()} of "
-        f"{plural(len(change), 'run')}, and a run's change lies between {change.min():+.3f} and "
-        f"{change.max():+.3f}."
-    )
-
-
-nothing = "No such run is on record."
-for layers in runs.depths:
-    own = transformers[transformers.depth == layers]
-    chapter.claim(
-        f"stable-rank-depth-{layers}",
-        f"Figure 1, stable rank at depth {layers}",
-        f"With {depth_name(layers)}, accuracy rises with stable rank under every label pattern.",
-        check=trend(at_least, own, "accuracy", "stable_rank", "pattern") if len(own) else None,
-        evidence=ends(own, "stable_rank") if len(own) else nothing,
-    )
-    chapter.claim(
-        f"imbalance-depth-{layers}",
-        f"Figure 1, imbalance at depth {layers}",
-        f"With {depth_name(layers)}, accuracy falls as the label pattern grows more imbalanced.",
-        check=trend(at_most, own, "accuracy", "pattern") if len(own) else None,
-        evidence=ends(own, "pattern") if len(own) else nothing,
-        correction=(
-            "The last pattern does worse than the balanced one, but the patterns do not always fall "
-            "in the order of Table 1.",
-            trend(at_most, own[own.pattern.isin([1, own.pattern.max()])], "accuracy", "pattern"),
-        ),
-    )
+state = {True: "decided", None: "open", False: "fails"}
+decided = [
+    {name: row[name] for name in ("K", "layers", "seeds")}
+    | {n: f"{row[n]:.2f}, {state[row[f'{n}_check'].passed]}" for n in ("gain", "loss")}
+    for row in trends(tests)
+]
+agreeing = {n: sum(row[f"{n}_runs"] for row in trends(tests)) for n in ("gain", "loss")}
+chapter.table(pd.DataFrame(decided), "The mean changes, and what the seeds decide at 99.9%.")
+chapter.claim(
+    "figure-1",
+    "Figure 1",
+    "Trained softmax transformers gain accuracy with stable rank, and lose it with label imbalance.",
+    check=figure_1(tests) if len(tests) else None,
+    evidence=f"Of {plural(len(softmax.records), 'run')}, {agreeing['gain']} show a gain and "
+    f"{agreeing['loss']} a loss.",
+    correction=(
+        "The trends hold from end to end, but not at every step.",
+        figure_1(tests, in_order=False),
+    ),
+    control=("each run's accuracies shuffled", figure_1(shuffled)),
+)
 
 # %% [markdown]
 # ## Beside two simple classifiers
 #
-# Is a low accuracy the task's fault or the model's? Two references, on the very same test tasks, tell
-# those apart. *Linear attention* is the model of the theorems, trained like the transformers. The
-# *nearest class mean* is not trained at all: it averages each class's examples and picks the average
-# closest to the query. Where it is right and a model is wrong, the prompt did hold the answer.
+# Is a low accuracy the fault of the task, or of the model? Two references tell those apart, on the very
+# same test tasks. *Linear attention* is the model of the theorems, trained like the transformers. The
+# *nearest mean* is not trained at all: it averages each class's examples, and picks the average closest
+# to the query. Where it is right and a model is wrong, the prompt did hold the answer.
 #
-# If you trained with settings of your own and kept the test, the recorded runs appear here too.
-
+# To be generous to the transformers, we compare each reference with the best depth of each seed.
 
 # %%
-def with_nearest_mean(table, suffix=""):
-    """The runs of linear attention also scored the nearest mean on their test tasks."""
-    trained = table.assign(model=[depth_name(n) + suffix for n in table.depth])
-    linear = table[table.depth == LINEAR]
-    nearest = linear.assign(accuracy=linear.nearest_mean_accuracy)
-    return [trained, nearest.assign(model="nearest mean" + suffix)]
+references = at_first_energy(linear.table)  # these runs also scored the nearest mean
+SEED = ["n_classes", "seed"]
 
 
-parts = with_nearest_mean(tests)
-parts += with_nearest_mean(at_first_energy(runs.shipped_grid()), ", recorded")
-everyone = pd.concat([part for part in parts if len(part)] or parts)
-last_pattern = len(runs.unit(runs.class_counts[0]).patterns)
-extremes = everyone[everyone.pattern.isin([1, last_pattern])]
-compared = mean_and_spread(extremes, "n_classes", "pattern", "model", "stable_rank")
+def leads(table, column):
+    """For each K, the mean lead of a reference over the whole test grid."""
+    best = table.groupby([*SEED, "depth"]).accuracy.mean().groupby(SEED).max()
+    lead = (references.groupby(SEED)[column].mean() - best).dropna()
+    return [Estimate.mean(by_seed) for _, by_seed in lead.groupby("n_classes")]
 
-# A seed fixes the test tasks, so each transformer is paired with the references.
-references = tests[tests.depth == LINEAR].groupby(SEED).mean()
-paired = transformers.groupby(RUN)[["accuracy"]].mean()
-leads = pd.DataFrame(
-    {
-        "nearest_mean": references.nearest_mean_accuracy - paired.accuracy,
-        "linear": references.accuracy - paired.accuracy,
-    }
+
+def beats_them(table, column="nearest_mean_accuracy"):
+    return at_least(leads(table, column), 0, "the lead in accuracy")
+
+
+nearest = references.assign(accuracy=references.nearest_mean_accuracy)
+everyone = pd.concat(
+    [
+        tests.assign(model=[plural(layers, "layer") for layers in tests.depth]),
+        references.assign(model="linear attention"),
+        nearest.assign(model="nearest mean"),
+    ]
 )
-leads = leads.dropna().reset_index()
+last = everyone.pattern == everyone.groupby("n_classes").pattern.transform("max")
+compared = mean_and_spread(everyone[last], "n_classes", "model")
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-panels = {
-    f"K = {K}, pattern {number}": {"n_classes": K, "pattern": number}
-    for number in (1, last_pattern)
-    for K in runs.class_counts
-}
-draw_accuracy(
-    compared,
-    "model",
-    panels,
+figure, _ = plots.panels(len(units), height=3.2)
+for K, panel in zip(units, figure.axes, strict=True):
+    plots.curves(panel, compared[compared.n_classes == K], "stable_rank", "accuracy", by="model")
+    panel.set(title=f"K = {K}", xlabel="stable rank", ylabel="accuracy", ylim=(0, 1.02))
+if figure.axes[0].lines:
+    figure.axes[0].legend(ncols=2, loc="lower right", columnspacing=1)
+chapter.figure(
+    figure,
     "references",
-    caption="Every model under the first and the last pattern, drawn like Figure 1. For the nearest "
-    "mean, a seed changes only the test tasks.",
+    caption="Every model under the last pattern. Bands are again one standard deviation between "
+    "seeds. For the nearest mean, a seed changes only the test tasks.",
     alt="Accuracy against stable rank for the transformers, linear attention and the nearest mean.",
+    data=compared,
 )
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-lead = {name: Estimate.read(over_seeds(leads, name), name) for name in ("nearest_mean", "linear")}
-by_model = over_seeds(leads, "nearest_mean", "n_classes", "depth")
-each = [
-    f"{r.nearest_mean:.3f} for K = {r.n_classes} with {depth_name(r.depth)}"
-    for r in by_model.itertuples()
-]
+n_pairs = len(tests[SEED].drop_duplicates().merge(references[SEED].drop_duplicates()))
 chapter.claim(
     "nearest-mean",
     "This book",
-    "Over the whole test grid, the nearest class mean is more accurate than a trained transformer.",
-    check=at_least(lead["nearest_mean"], 0) if len(leads) else None,
-    evidence=f"Its mean lead in accuracy is {listed(each)}. Its smallest lead over any of the "
-    f"{plural(len(leads), 'run')} is {leads.nearest_mean.min():.3f}."
-    if len(leads)
-    else "It needs a transformer and a run of linear attention with the same seed.",
-    control=("linear attention in its place", at_least(lead["linear"], 0)),
+    "The untrained nearest mean is more accurate than the trained transformers on appendix J.1's tests.",
+    check=beats_them(tests) if n_pairs else None,
+    evidence=f"Each $K$ is judged apart, on {plural(n_pairs, 'comparison')} in all.",
+    control=("linear attention in its place", beats_them(tests, "accuracy")),
 )
 
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+deep = [record for record in softmax.records if record.unit.depth > 1]
+later = tests[(tests.depth == 1) | (tests.seed > 2)]
+n_later = later[later.depth > 1].groupby(MODEL).seed.nunique()
+mixed = len({record.provenance["precision"] for record in deep if record.unit.seed <= 2}) > 1
+if mixed and (n_later >= 5).sum() == tests[tests.depth > 1].groupby(MODEL).ngroups:
+    moved = [
+        f"the verdict on {name} from {state[test(tests).passed]} to {state[test(later).passed]}"
+        for name, test in {"Figure 1": figure_1, "the nearest mean": beats_them}.items()
+        if test(tests).passed != test(later).passed
+    ]
+    chapter.say(
+        "Seeds 0 to 2 of the deeper models were partly trained in float32, not bfloat16, and "
+        f"leaving them out changes {listed(moved or ['no verdict here'])}."
+    )
+
 # %% [markdown]
-# ## What the test energy costs
+# [The next chapter](what_attention_learns.ipynb) asks what a transformer computes instead.
 #
-# The paper trains its five-class models at energy 240 and tests them at 120, which puts the centres
-# closer together against the same noise. How much of their error does that explain? We test them at
-# both.
-
-# %%
-both = grid[(grid.depth != LINEAR) & grid.pattern.isin([1, last_pattern])]
-by_energy = mean_and_spread(both, "n_classes", "depth", "pattern", "energy")
-several = by_energy.groupby("n_classes").energy.transform("nunique") > 1
-chapter.table(by_energy[several], "Accuracy, averaged over the stable ranks.")
-
-# %% [markdown]
 # ## A pattern of your own
 #
-# The weights of seed 0 are kept, so a trained model can be tried on any prompt in a second or two:
-# `icl.load_transformer(n_classes, depth)` returns one. Each point of Figure 1 is a test like the one
-# below. Unless `own_counts` says otherwise, we try a pattern that is not in Table 1: one large class,
-# and a single example of each of the others.
+# The weights of seed 0 are kept, so a trained model can be tried on any prompt. Each point of Figure 1
+# is a test like the one below. Unless `own_counts` says otherwise, we try one large class and a single
+# example of each of the others, with the query from the last class.
 
 # %%
-K = len(own_counts) if own_counts else runs.class_counts[-1]
-if K not in runs.class_counts:
-    raise icl.InputError(f"own_counts has {K} classes, but K is in {setup.n_classes}.")
-unit = runs.unit(K)
-rank = float(np.median(unit.stable_ranks))
-spectrum = icl.spiked_spectrum(K, rank, unit.energies[0])
-classifiers = runs.trained(K)
+n_own = len(own_counts) if own_counts else max(units)
+if n_own not in units:
+    raise icl.InputError(f"own_counts has {n_own} classes, but K is in {list(units)}.")
+rank = float(np.median(units[n_own].stable_ranks))
+spectrum = icl.spiked_spectrum(n_own, rank, units[n_own].energies[0])
+trained_with = {k: v for k, v in for_softmax.items() if k not in named}
+trained_with |= {"profile": profile, "results": results, "device": chapter.device}
+classifiers = {
+    plural(unit.depth, "layer"): icl.load_transformer(n_own, unit.depth, **trained_with)
+    for unit in (record.unit for record in softmax.records if record.checkpoint)
+    if (unit.n_classes, unit.seed) == (n_own, 0)
+}
 classifiers["linear attention, W = I"] = icl.linear_attention
 classifiers["nearest mean"] = icl.nearest_mean
 
 
-def test(counts, n_tasks, names=tuple(classifiers)):
-    """Accuracies on the same tasks, with queries from the last class."""
-    draw = {"query_class": K - 1, "seed": seed, "shuffle_classes": True}
-    tasks = icl.sample_tasks(spectrum, counts, unit.dim, n_tasks, **draw)
-    right = {n: classifiers[n](tasks).argmax(dim=1) == tasks.query_label for n in names}
-    return {n: Estimate.frequency(right[n].sum().item(), n_tasks) for n in names}
+def try_pattern(counts, n_tasks):
+    draw = {"query_class": n_own - 1, "seed": seed, "shuffle_classes": True}
+    tasks = icl.sample_tasks(spectrum, counts, units[n_own].dim, n_tasks, **draw)
+    return {
+        name: Estimate.mean(classify(tasks).argmax(dim=1) == tasks.query_label)
+        for name, classify in classifiers.items()
+    }
 
 
-counts = own_counts or [2 * K + 1] + [1] * (K - 1)
-scores = test(counts, n_tasks=1000)
+counts = own_counts or [2 * n_own + 1] + [1] * (n_own - 1)
+scores = try_pattern(counts, 500)
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 chapter.table(
     pd.DataFrame({"model": list(scores), "accuracy": list(scores.values())}),
-    f"Counts {counts} at stable rank {rank:g}: 1,000 tasks, with 95% intervals. Each transformer is "
-    "the one run of seed 0, if its weights are on record.",
-    number_format=".3f",
+    f"Counts {','.join(map(str, counts))} at stable rank {rank:g}. Brackets are 95% intervals over "
+    "500 tasks, for one run of each transformer.",
+    number_format=".2f",
 )
 
 # %% [markdown]
@@ -408,26 +335,29 @@ chapter.table(
 # from imbalance?
 
 # %% tags=["solution"] jupyter={"source_hidden": true}
-turned = test(counts[::-1], n_tasks=300)
+turned = try_pattern(counts[::-1], 200)
 chapter.solution(
-    "Whoever gives a large class more votes gains most when that class is the answer. With 300 new "
+    "Whoever gives a large class more votes gains most when that class is the answer. On 200 new "
     "tasks, the accuracies move as follows. "
-    + "; ".join(f"{n}: {scores[n].value:.2f} to {turned[n].value:.2f}" for n in scores)
+    + "; ".join(f"{name}: {scores[name].value:.2f} to {turned[name]:.2f}" for name in scores)
     + "."
 )
 
 # %% [markdown]
-# **Exercise 2.** Give every class 1, 10 and then 30 examples. Do more examples keep helping the first
-# classifier of the table?
+# **Exercise 2.** The paper trains its five-class models at energy 240, but tests them at 120.
+# `softmax.table` has both. How much accuracy does the lower energy cost?
 
 # %% tags=["solution"] jupyter={"source_hidden": true}
-name = next(iter(classifiers))
-longer = [f"{test([n] * K, 300, [name])[name]:.2f}" for n in (1, 10, 30)]
+costs = []
+for K, tested in softmax.table.groupby("n_classes"):
+    by_energy = tested.pivot_table("accuracy", "seed", "energy", sort=False)
+    costs += [
+        f"For $K = {K}$, energy {energy:g} in place of {by_energy.columns[0]:g} changes the mean "
+        f"accuracy by {Estimate.mean(by_energy[energy] - by_energy.iloc[:, 0]):+.3f} (95% interval, "
+        f"{plural(len(by_energy), 'seed')})."
+        for energy in by_energy.columns[1:]
+    ]
 chapter.solution(
-    f"On 300 tasks, the accuracy ({name}) is {listed(longer)}. More examples average their own noise "
-    "away. They do nothing about the query's noise, or about centres that overlap."
+    "A lower energy puts the centres closer together against the same noise. "
+    + (" ".join(costs) or "No run on this page was tested at two energies.")
 )
-
-# %% [markdown]
-# Why does a trained transformer not find the nearest mean for itself?
-# [A later chapter](nearest_mean.ipynb) takes that up.

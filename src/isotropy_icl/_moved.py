@@ -20,7 +20,6 @@ MOVED = {
     "experiments.transformer_checkpoints": ["experiments.transformer.checkpoints"],
     "experiments.transformer_measures": ["experiments.transformer.measures"],
     "experiments.transformer_protocol": ["experiments.training.protocol"],
-    "experiments.transformer_report": ["_retired", "experiments.transformer.runs"],
     "experiments.transformer_settings": ["experiments.training.settings"],
     "plots": ["chapter.plots"],
     "site.chapter": ["chapter.notebook"],

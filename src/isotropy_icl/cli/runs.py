@@ -51,7 +51,6 @@ CHAPTERS = {
     "llm": "language_models",
     "planted": "planted",
     "training_mix": "what_attention_learns",
-    "initialisation": "what_attention_learns",
 }
 
 

@@ -1,6 +1,7 @@
 """The units that a profile and its overrides ask for, and which of them are on record."""
 
 import json
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,6 +26,7 @@ class Results(Generic[S, U]):
     settings: S
     records: list[Record[U]]
     missing: list[U]
+    store: Store
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -32,6 +34,22 @@ class Results(Generic[S, U]):
 
     def summary(self) -> str | None:
         return use_records(self.experiment.summary, self.records)
+
+    def describe(self) -> str:
+        """Markdown for a page: what is on record, and the command that computes the rest."""
+        name, found = self.experiment.name, len(self.records)
+        text = f"Runs of `{name}` on record: {found} of {found + len(self.missing)}"
+        devices = sorted({record.provenance["device"] for record in self.records})
+        text += f", computed on {' and '.join(devices)}." if devices else "."
+        if not self.missing:
+            return text
+        usual, command = self.experiment.settings("recorded"), ["isotropy-icl", "run", name]
+        for setting, value in self.settings.model_dump(mode="json").items():
+            if getattr(self.settings, setting) != getattr(usual, setting):
+                command += ["--set", f"{setting}={json.dumps(value)}"]
+        if len(self.store.folders) == 1:
+            command += ["--results", str(self.store.folders[0])]
+        return f"{text} **Compute the rest** with ``` {shlex.join(command)} ```."
 
     def __repr__(self) -> str:
         return f"<{self.experiment.name}: {len(self.records)} records, {len(self.missing)} missing>"
@@ -79,7 +97,7 @@ class Plan(Generic[S, U]):
         index = self.store.index(self.experiment.name)
         records = self._read(index[key] for key in self.units if key in index)
         missing = [unit for key, unit in self.units.items() if key not in index]
-        return Results(self.experiment, self.settings, records, missing)
+        return Results(self.experiment, self.settings, records, missing, self.store)
 
     def other_records(self) -> list[Record[U]]:
         """The records of this experiment in the store that were made with other settings."""
