@@ -11,7 +11,7 @@ Section 3.3:
 Lemma 7:
 Proposition 8:
 Assumption 9:
-Assumption 10:
+Assumption 10: [A condition that holds whenever the support vectors are linearly independent., an assumption]
 Theorem 11:
 Lemma 12:
 Lemma 13:
@@ -23,7 +23,7 @@ Lemma 18:
 Lemma 19:
 Lemma 20:
 Theorem 21:
-Remark 22:
+Remark 22: [A step in the proof of Theorem 21 that follows from symmetry., a step]
 Appendix G.2:
 Remark 23: [A sum is large only if one of its terms is., a union bound]
 Appendix H.1, near-optimality:

@@ -38,7 +38,7 @@ chapter = Chapter(globals(), n_tasks={"smoke": 500, "recorded": 5_000, "paper": 
 # %% [markdown]
 # ## A task
 #
-# There are $K$ classes, and each input is a point in $d \ge K$ dimensions.
+# There are $K$ classes of points in $d \ge K$ dimensions.
 #
 # > **Definition 1.** Fix $K$ singular values, on the diagonal of a $K \times d$ matrix $D$; a
 # > number of examples $S_k$ for each class; and the query's class. Draw orthogonal matrices $U$
@@ -48,8 +48,7 @@ chapter = Chapter(globals(), n_tasks={"smoke": 500, "recorded": 5_000, "paper": 
 # Each task gets new $U$ and $V$. So "class 2" has no meaning that lasts from one task to the next,
 # and the only way to classify the query is to read the examples. What all tasks share is the
 # *spectrum*, the list of singular values. It is called $\Sigma$ in training and $\Lambda$ in testing.
-# A matrix of Gaussian centres has uniformly random factors too (appendix C.1), so what the definition
-# adds is the freedom to choose the spectrum.
+# Gaussian centres have such factors too (appendix C.1), but leave no choice of spectrum.
 #
 # ## What stable rank looks like
 #

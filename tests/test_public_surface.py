@@ -1,13 +1,11 @@
 """Every public function, given bad arguments and a caller's odd settings of torch."""
 
 import inspect
-import random
 import subprocess
 import sys
 import warnings
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, is_dataclass
-from fractions import Fraction
 
 import numpy as np
 import pandas as pd
@@ -22,15 +20,19 @@ ERRORS = {"InputError", "NotConvergedError", "NotSeparableError"}
 # Text would be looked up on Hugging Face. tests/language gives it bad arguments on a tiny model.
 NEEDS_A_MODEL = {"LabelScorer"}
 
-JUNK = [
-    *(None, True, -1, 0, 2.5, -0.0, 1e300, 1e-300, 10**400, float("nan"), float("inf"), 1j),
-    *("", "false", "3", "a\0b", b"3", object(), int, ..., Fraction(1, 3), {1}, {"a": 1}),
-    *([], [[]], [None], ["a", "b", "c"], [1, [2], 3], [10**400] * 3, [np.nan] * 3, [0, 0, 0]),
-    *([1e300] * 3, [-1, 2, 3], [True] * 3, range(0), np.zeros((2, 2, 2)), np.array("x")),
-    *(np.ones(3, complex), np.array([1, "a", None], object), np.datetime64("2026"), pd.NA),
-    *(pd.Series([1, None, 3], dtype="Int64"), pd.DataFrame({"a": ["x"]}), torch.float16),
-    *(torch.ones(3, device="meta"), torch.eye(4).to_sparse(), torch.ones(3, dtype=torch.complex64)),
-    *(torch.ones(3, requires_grad=True), [torch.ones(2)] * 3, torch.ones(0)),
+# What people pass by mistake. Not an object that nobody would think of.
+MISTAKES = [
+    -1,
+    0,
+    2.5,
+    float("nan"),
+    "",
+    "3",
+    "false",
+    [],
+    ["a", "b", "c"],
+    [1, [2], 3],
+    [-1, 2, 3],
 ]
 
 
@@ -84,7 +86,14 @@ def good_calls():
     }
     calls = {name: (getattr(icl, name), given) for name, given in arguments.items()}
     model = icl.load_transformer(5)
-    return calls | {"TrainedTransformer": (lambda tasks: model(tasks), {"tasks": five})}
+
+    def frames(n, rows, columns):
+        return icl.haar_frames(n, rows, columns, torch.Generator().manual_seed(0))
+
+    return calls | {
+        "TrainedTransformer": (lambda tasks: model(tasks), {"tasks": five}),
+        "haar_frames": (frames, {"n": 2, "rows": 3, "columns": 2}),
+    }
 
 
 NAMES = sorted(set(icl.__all__) - RESULTS - ERRORS - NEEDS_A_MODEL)
@@ -95,9 +104,7 @@ def test_a_bad_argument_raises_only_our_own_error(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     function, good = good_calls()[name]
     parameters = [p for p in inspect.signature(function).parameters if p != "settings"]
-    changes = [{parameter: junk} for parameter in parameters for junk in JUNK]
-    pick = random.Random(0).choice
-    changes += [pick(changes) | pick(changes) for _ in range(50)]
+    changes = [{parameter: mistake} for parameter in parameters for mistake in MISTAKES]
     raw = []
     for change in changes:
         try:

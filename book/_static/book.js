@@ -25,9 +25,9 @@ document.addEventListener("DOMContentLoaded", () => {
     }
   }
 
-  // The theme tries this with a selector that its own sidebar does not match, and not in the drawer.
+  // The theme leaves the current chapter out of sight, in the sidebar and in a phone's drawer.
   function showCurrentChapter() {
-    const link = document.querySelector(".bd-sidenav a.current");
+    const link = all(".bd-sidenav li.current > a").at(-1);
     const list = link?.closest("dialog, .bd-sidebar-primary");
     if (list) list.scrollTop += link.getBoundingClientRect().top - list.getBoundingClientRect().top - list.clientHeight / 2;
   }

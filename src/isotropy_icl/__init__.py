@@ -7,8 +7,6 @@ notebooks' toolkit. The other subpackages are internal.
 from importlib import import_module
 from typing import Any
 
-from isotropy_icl import _moved
-
 __version__ = "0.2.0"
 
 # Loaded on first use, so that the command line starts without importing torch.
@@ -24,7 +22,6 @@ _EXPORTS = {
     "Rate": "theory.error_rates",
     "Tasks": "tasks.batch",
     "TrainedTransformer": "experiments.transformer.checkpoints",
-    "bilinear_variance": "theory.moments",
     "check_assumptions": "theory.bounds",
     "diagnose": "diagnosis",
     "error_rate": "theory.error_rates",
@@ -51,8 +48,6 @@ _EXPORTS = {
 }
 
 __all__ = sorted(_EXPORTS)
-
-_moved.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,6 @@
 import numbers
 import reprlib
 import sys
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,10 +19,7 @@ _LARGEST_COUNT = 2**53
 
 
 def _plain(value: Any) -> Any:
-    with suppress(RuntimeError):  # a tensor that holds no plain numbers
-        if isinstance(value, np.ndarray | np.generic | torch.Tensor):
-            return value.tolist()
-    return value
+    return value.tolist() if isinstance(value, np.ndarray | np.generic | torch.Tensor) else value
 
 
 def _is_real(value: Any) -> bool:
@@ -59,11 +55,8 @@ def real_number(name: str, value: Any, low: float = 0.0, *, above: bool = False)
 def finite_array(name: str, value: Numbers) -> Array:
     """A float64 copy of a list, array or tensor."""
     try:
-        if isinstance(value, torch.Tensor):
-            value = value.detach().cpu().to_dense()
-            value = (value.double() if value.is_floating_point() else value).numpy()
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError):
+        array = np.asarray(value.detach().cpu().double() if torch.is_tensor(value) else value)
+    except ValueError:  # rows of different lengths
         array = np.asarray(None)
     if array.dtype.kind not in "iuf":
         raise InputError(f"{name} must be an array of real numbers, not {reprlib.repr(value)}.")

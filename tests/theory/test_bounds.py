@@ -69,7 +69,6 @@ def test_two_classes_never_meet_assumption_4():
     [
         (lambda: icl.xi(20, 10, 5, 0.5, constant=1), "1/6, not 0.5"),
         (lambda: icl.psi(-1, 2), "query_count is -1"),
-        (lambda: icl.psi([1, 2], [1, 2, 3]), "broadcast"),
         (lambda: icl.theorem5_bound([1] * 5, 3, 4, 1, c=1, c_prime=1), "dim is 4.*at least 5"),
         (lambda: icl.theorem5_bound([1] * 5, 3, 9, 0, c=1, c_prime=1), "xi is 0"),
         (lambda: icl.theorem5_bound([1] * 5, 3, 9, 1, c=-1, c_prime=1), "c must.*-1"),

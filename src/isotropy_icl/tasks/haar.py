@@ -3,11 +3,18 @@
 import torch
 from torch.nn import functional as F
 
+from isotropy_icl._checks import whole_number
+
 
 def haar_frames(
     n: int, rows: int, columns: int, generator: torch.Generator, dtype: torch.dtype = torch.float64
 ) -> torch.Tensor:
-    """``[n, rows, columns]``: the leading columns of ``n`` Haar matrices on O(rows)."""
+    """``[n, rows, columns]``: the leading columns of ``n`` uniformly random orthogonal matrices.
+
+    They are on the ``generator``'s device.
+    """
+    n, rows = whole_number("n", n), whole_number("rows", rows)
+    columns = whole_number("columns", columns, 1, rows)
     gaussian = torch.randn(
         n, rows, columns, generator=generator, device=generator.device, dtype=dtype
     )

@@ -7,7 +7,7 @@ _PATTERNS = {
     5: [[3, 3, 3, 3, 3], [4, 3, 3, 3, 2], [5, 4, 3, 2, 1], [6, 4, 2, 2, 1], [7, 3, 2, 2, 1]],
     10: [
         [3, 3, 3, 3, 3, 3, 3, 3, 3, 3],
-        # The paper prints nine entries that sum to 27; a tenth of 3 restores the length of 30.
+        # Our copy of the paper has nine entries. A tenth of 3 restores the length of 30.
         [4, 4, 4, 3, 3, 3, 3, 2, 2, 2],
         [6, 5, 4, 4, 3, 3, 2, 1, 1, 1],
         [8, 5, 4, 3, 3, 2, 2, 1, 1, 1],

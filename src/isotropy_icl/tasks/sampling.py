@@ -15,8 +15,7 @@ from isotropy_icl._checks import (
 from isotropy_icl._devices import Device, require_memory, resolve_device
 from isotropy_icl._torch import torch_defaults
 from isotropy_icl.errors import InputError
-from isotropy_icl.tasks.batch import BLOCK_NUMBERS
-from isotropy_icl.tasks.batch import Tasks as Tasks
+from isotropy_icl.tasks.batch import BLOCK_NUMBERS, Tasks
 from isotropy_icl.tasks.haar import sample_centers
 
 

@@ -10,7 +10,6 @@ from isotropy_icl._checks import (
     refuse_entries,
     whole_number,
 )
-from isotropy_icl._devices import require_memory
 from isotropy_icl.errors import InputError
 
 # Appendix J.1's training spectra, as squared singular values divided by d = 20.
@@ -45,15 +44,10 @@ def spiked_spectrum(n_classes: int, stable_rank: float, energy: float) -> Array:
     >>> spiked_spectrum(n_classes=3, stable_rank=1.5, energy=6.0)
     array([2., 1., 1.])
     """
-    n_classes = _class_count(n_classes)
-    try:
-        rank = real_number("stable_rank", stable_rank, 1)
-    except InputError:
-        rank = np.inf
-    if rank > n_classes:
-        raise InputError(
-            f"stable_rank must be from 1 to n_classes = {n_classes}, not {stable_rank!r}."
-        )
+    n_classes = whole_number("n_classes", n_classes, 2)
+    rank = real_number("stable_rank", stable_rank)
+    if not 1 <= rank <= n_classes:
+        raise InputError(f"stable_rank must be from 1 to n_classes = {n_classes}, not {rank!r}.")
     squares = np.full(n_classes, (rank - 1) / (n_classes - 1))
     squares[0] = 1
     return _with_energy(squares, energy)
@@ -65,7 +59,7 @@ def flat_spectrum(n_classes: int, rank: int, energy: float) -> Array:
     >>> flat_spectrum(n_classes=3, rank=2, energy=8.0)
     array([2., 2., 0.])
     """
-    n_classes = _class_count(n_classes)
+    n_classes = whole_number("n_classes", n_classes, 2)
     rank = whole_number("rank", rank, 1, n_classes)
     return _with_energy((np.arange(n_classes) < rank).astype(np.float64), energy)
 
@@ -76,7 +70,7 @@ def power_law_spectrum(n_classes: int, exponent: float, energy: float) -> Array:
     >>> power_law_spectrum(n_classes=3, exponent=1.0, energy=49.0)
     array([6., 3., 2.])
     """
-    index = np.arange(1.0, _class_count(n_classes) + 1)
+    index = np.arange(1.0, whole_number("n_classes", n_classes, 2) + 1)
     return _with_energy(index ** (-2 * real_number("exponent", exponent)), energy)
 
 
@@ -86,16 +80,9 @@ def training_spectrum(n_classes: int) -> Array:
     >>> round(stable_rank(training_spectrum(10)), 6)
     6.0
     """
-    n_classes = _class_count(n_classes)
     if n_classes not in _TRAINING_SHAPES:
         raise InputError(f"The paper gives training spectra for 5 and 10 classes, not {n_classes}.")
     return np.sqrt(20.0 * np.array(_TRAINING_SHAPES[n_classes]))
-
-
-def _class_count(n_classes: int) -> int:
-    n_classes = whole_number("n_classes", n_classes, 2)
-    require_memory(32 * n_classes, f"A spectrum with n_classes={n_classes}")
-    return n_classes
 
 
 def _with_energy(squares: Array, energy: float) -> Array:

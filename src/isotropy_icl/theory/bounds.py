@@ -39,7 +39,6 @@ def psi(query_count: Numbers, rival_count: Numbers) -> Array:
     array([1. , 0.6])
     """
     own, rival = _whole("query_count", query_count, 0), _whole("rival_count", rival_count, 0)
-    _require_broadcast(query_count=own, rival_count=rival)
     return own / np.maximum(np.hypot(own, rival), 1)
 
 
@@ -50,7 +49,6 @@ def xi(dim: Numbers, n_tasks: Numbers, n_classes: int, delta: float, *, constant
     2000.0
     """
     dims, tasks = _whole("dim", dim, 1), _whole("n_tasks", n_tasks, 1)
-    _require_broadcast(dim=dims, n_tasks=tasks)
     squared_log = _squared_log(tasks, whole_number("n_classes", n_classes, 2), delta)
     return real_number("constant", constant, above=True) * np.maximum(dims / tasks, squared_log)
 
@@ -149,7 +147,6 @@ def _bound(
     n_classes = len(values)
     dims, penalty = _whole("dim", dim, n_classes), finite_array("xi", xi)
     refuse_entries("xi", penalty, penalty <= 0, "positive")
-    _require_broadcast(counts=root_count, dim=dims, xi=penalty)
     c, c_prime = real_number("c", c, above=True), real_number("c_prime", c_prime, above=True)
 
     rank = imbalance * stable_rank(values)
@@ -171,11 +168,3 @@ def _whole(name: str, value: Numbers, low: int) -> Array:
     array = finite_array(name, value)
     refuse_entries(name, array, (array < low) | (array % 1 != 0), f"whole and at least {low}")
     return array
-
-
-def _require_broadcast(**arrays: Array) -> None:
-    shapes = {name: np.shape(array) for name, array in arrays.items()}
-    try:
-        np.broadcast_shapes(*shapes.values())
-    except ValueError:
-        raise InputError(f"These shapes must broadcast together, but do not: {shapes}.") from None

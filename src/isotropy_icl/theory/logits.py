@@ -94,8 +94,16 @@ class LogitSampler:
     def _chi_squared(self, degrees: int, n: int) -> torch.Tensor:
         if degrees == 0:
             return self.spectrum.new_zeros(n)
-        # torch.distributions.Gamma calls this too, but takes no generator.
-        return 2 * torch._standard_gamma(self.spectrum.new_full((n,), degrees / 2), self.generator)
+        # torch.distributions takes no generator, so the device's own stands in for ours.
+        device = self.spectrum.device
+        gpus = [device.index] if device.type == "cuda" else []
+        usual = torch.cuda.default_generators[device.index] if gpus else torch.default_generator
+        with torch.random.fork_rng(gpus):
+            usual.set_state(self.generator.get_state())
+            shape = self.spectrum.new_full((n,), degrees / 2)
+            drawn = torch.distributions.Gamma(shape, 0.5, validate_args=False).sample()
+            self.generator.set_state(usual.get_state())
+        return drawn
 
 
 def _dot(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
