@@ -80,6 +80,7 @@ def training_spectrum(n_classes: int) -> Array:
     >>> round(stable_rank(training_spectrum(10)), 6)
     6.0
     """
+    n_classes = whole_number("n_classes", n_classes, 2)
     if n_classes not in _TRAINING_SHAPES:
         raise InputError(f"The paper gives training spectra for 5 and 10 classes, not {n_classes}.")
     return np.sqrt(20.0 * np.array(_TRAINING_SHAPES[n_classes]))
