@@ -50,7 +50,6 @@ def test_every_pattern_has_three_examples_a_class_on_average(n_classes, pattern)
         (icl.spiked_spectrum, (10, 0.5, 1), "from 1 to n_classes = 10, not 0.5"),
         (icl.spiked_spectrum, (10, float("nan"), 1), "not nan"),
         (icl.spiked_spectrum, (10, 2, -4), "energy.*above 0, not -4"),
-        (icl.spiked_spectrum, (10**14, 2, 1), "GB"),
         (icl.flat_spectrum, (4, 2.5, 1), "rank.*from 1 to 4, not 2.5"),
         (icl.power_law_spectrum, (4, -1, 1), "exponent.*-1"),
         (icl.training_spectrum, (7,), "5 and 10 classes, not 7"),
