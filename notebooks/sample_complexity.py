@@ -9,20 +9,14 @@
 # %% [markdown]
 # # How many examples are needed?
 #
-# Theorem 5 says how many examples are enough for linear attention. **Could a cleverer learner manage
-# with far fewer?** The paper says no. With $F = \|\Lambda\|_F^2$, appendix H.1 finds that about
-#
-# $$S \approx \frac{dK^2}{F^2}$$
-#
-# examples a class suffice, and appendix D argues that any learner needs as many. This chapter
-# explains where that scale comes from, measures it for three learners, and finds one corner where it
-# can be beaten.
+# Theorem 5 says how many examples are enough for linear attention. **Could a cleverer learner manage with
+# far fewer?** The paper says no. That is right when the stable rank is high, but not when it is low.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
 device: str = "auto"  # auto, cpu or cuda
 seed: int = 0
-target: float = 0.1  # the error to reach, below 0.5
+target: float = 0.1  # the K-way error to reach, below 0.5
 n_classes: int = 8  # K, where the sweeps start
 dim: int = 4_000_000  # d, where the sweeps start; it costs nothing
 energy: float = 3200.0  # F, where the sweeps start
@@ -31,9 +25,7 @@ pooled_classes: list[int] = None  # K for the pooled learner; by default set by 
 n_queries: int = None  # queries behind each search for S; by default set by the profile
 n_repeats: int = None  # independent searches at each point; by default set by the profile
 
-# %%
-from functools import cache
-
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 import numpy as np
 import pandas as pd
 import torch
@@ -41,596 +33,452 @@ from scipy.optimize import brentq
 
 import isotropy_icl as icl
 from isotropy_icl.chapter import Chapter, plots
-from isotropy_icl.stats import Estimate, agrees, at_least, at_most, every
-from isotropy_icl.tasks.haar import haar_frames
+from isotropy_icl.stats import Estimate, agrees, at_least, at_most
 
 chapter = Chapter(
     globals(),
-    pooled_classes={
-        "smoke": [49, 100, 196],
-        "recorded": [49, 100, 256, 576],
-        "paper": [49, 100, 256, 576, 1024, 2025],
-    },
-    n_queries={"smoke": 2_000, "recorded": 4_000, "paper": 40_000},
-    n_repeats={"smoke": 3, "recorded": 5, "paper": 10},
+    pooled_classes={"smoke": [81, 144], "recorded": [81, 144, 256, 400], "paper": [81, 400, 2025]},
+    n_queries={"smoke": 400, "recorded": 1_600, "paper": 20_000},
+    n_repeats={"smoke": 2, "recorded": 5, "paper": 10},
 )
-pooled_classes = sorted(set(pooled_classes))
-generator = torch.Generator(chapter.device).manual_seed(seed)
-
-
-def on_device(array):
-    return torch.as_tensor(array, dtype=torch.float32, device=chapter.device)
-
-
-def normal(*shape):
-    return torch.randn(*shape, generator=generator, device=chapter.device)
-
-
-def draw_centres(spectrum, n_tasks):
-    """U Λ. Turning by V would change no distance and no overlap."""
-    K = len(spectrum)
-    return haar_frames(n_tasks, K, K, generator, torch.float32) * on_device(spectrum)
-
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
 if not 0 < target < 0.5:
     raise icl.InputError(f"target must lie between 0 and 0.5, not {target}.")
 if not 0 < isotropy <= 1:
     raise icl.InputError(f"isotropy must be above 0 and at most 1, not {isotropy}.")
 if dim < 8 * n_classes:
     raise icl.InputError(f"dim must be at least 8 × n_classes = {8 * n_classes}, not {dim}.")
-if min(pooled_classes, default=0) < 4:
-    raise icl.InputError(f"pooled_classes must all be at least 4, not {pooled_classes}.")
+if len(set(pooled_classes)) < 2 or min(pooled_classes) < 4:
+    raise icl.InputError(f"pooled_classes needs two sizes, each 4 or more, not {pooled_classes}.")
 if min(n_queries, n_repeats) < 2:
     raise icl.InputError(f"n_queries and n_repeats must be 2 or more, not {n_queries, n_repeats}.")
 
 # %% [markdown]
 # ## Where the scale comes from
 #
-# Take two centres a distance $\Delta$ apart. The average of $S$ examples misses its centre by about
-# $1/\sqrt S$ in each of $d$ coordinates, and the query carries noise of size 1 in each. When the two
-# are compared, these $d$ products of noise add up to about $\sqrt{d/S}$. The signal that tells the
-# classes apart is about $\Delta^2$. So the signal wins when
+# Give each of $K$ classes $S$ examples, and take two centres a distance $\Delta$ apart. A class average is off by
+# about $1/\sqrt S$ in each of $d$ coordinates, so its overlap with a noisy query is off by about $\sqrt{d/S}$.
+# The signal $\Delta^2$ must beat that, which takes $S \gtrsim d/\Delta^4$. Appendix D takes this
+# requirement from [Giraud and Verzelen](../related-work.md#giraud2019partial), and then bounds $\Delta$.
 #
-# $$\Delta^2 \gtrsim \sqrt{d/S}, \qquad\text{that is,}\qquad S \gtrsim d/\Delta^4.$$
+# > **Lemma 7.** The closest two centres satisfy $\Delta^2 \le 2F/(K-1)$.
 #
-# Appendix D takes this requirement from [Giraud and Verzelen](../related-work.md#giraud2019partial)'s work on Gaussian mixtures. It remains
-# to say how large $\Delta$ can be.
-#
-# > **Lemma 7.** The closest two centres satisfy $\Delta^2 \le \dfrac{2F}{K-1}$.
-#
-# The smallest squared distance is at most the average one. The average is $2/(K-1)$ times the
-# centres' energy about their own mean, and that is at most $F$.
+# The smallest squared distance is at most the average one, which the energy $F$ limits.
 
 
 # %%
-def share_of_bound(centres):
-    K = centres.shape[1]
-    i, j = torch.triu_indices(K, K, offset=1)
-    closest = torch.cdist(centres, centres)[:, i, j].amin(dim=1) ** 2
-    return closest / (2 * (centres**2).sum(dim=(1, 2)) / (K - 1))
+def closest(K, rank, seed):
+    """The largest Δ² in many tasks of energy 1."""
+    spectrum, (i, j) = icl.flat_spectrum(K, rank, 1), np.triu_indices(K, 1)
+    centres = icl.sample_tasks(spectrum, [1] * K, K, n_queries, seed=seed).centers
+    return float(torch.cdist(centres, centres)[:, i, j].amin(dim=1).max() ** 2)
 
 
-def separation(spectrum, stable_rank):
-    values = FAMILIES[spectrum](n_classes, stable_rank, energy)
-    shares = share_of_bound(draw_centres(values, n_tasks)).cpu().numpy()
-    quantiles = np.quantile(shares, [0.05, 0.5, 0.95, 1])
-    return dict(zip(["q05", "median", "q95", "largest"], quantiles, strict=True))
-
-
-FAMILIES = {"spiked": icl.spiked_spectrum, "flat": icl.flat_spectrum}
-n_tasks = max(100, 4 * n_queries // n_classes)
-ranks = np.unique(np.linspace(1, n_classes, 12).round().astype(int))
-separations = chapter.sweep(separation, spectrum=FAMILIES, stable_rank=ranks)
-simplex = float(share_of_bound(on_device(np.eye(n_classes) - 1 / n_classes)[None]))
-separations.tail(3)
+gaps = chapter.sweep(closest, K=[3, 4, 8], rank=[1, 2, 3])
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-figure, axes = plots.panels(height=2.9)
-for name, rows in separations.groupby("spectrum", sort=False):
-    axes.plot(rows.stable_rank, rows["median"], "o-", label=name)
-    axes.fill_between(rows.stable_rank, rows.q05, rows.q95, alpha=0.2, linewidth=0)
-axes.axhline(1, color="black", linestyle="--", linewidth=1, label="Lemma 7")
-axes.set(xlabel="stable rank", ylabel="Δ² ÷ the lemma's bound")
-axes.legend(loc="center")
-chapter.figure(
-    figure,
-    "separation",
-    caption=f"The closest two of {n_classes} centres, in {n_tasks:,} tasks a point. Lines are medians, "
-    "and bands hold 90% of the tasks. A spiked spectrum has one large singular value; a flat one has "
-    "some equal values, then zeros.",
-    alt="The separation as a share of the bound, against stable rank, for two kinds of spectrum.",
-    data=separations,
-)
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-largest = np.array([separations.largest.max(), simplex])
+what = "the largest squared distance over its bound"
 chapter.claim(
     "lemma-7",
     "Lemma 7",
-    r"The closest two centres satisfy $\Delta^2 \le 2F/(K-1)$.",
-    check=at_most(largest, 1 + 1e-4),
-    evidence=rf"In {len(separations) * n_tasks:,} tasks, $\Delta^2$ reaches at most {largest[0]:.3f} of "
-    f"the bound. The corners of a regular simplex, the most even arrangement, reach {simplex:.3f}.",
-    control=("$K$ in place of $K - 1$", at_most(largest * n_classes / (n_classes - 1), 1 + 1e-4)),
+    "The centres' energy limits how far apart the closest two can be.",
+    check=at_most(gaps.closest / (2 / (gaps.K - 1)), 1, what),
+    evidence=f"Each case has {n_queries:,} tasks.",
+    control=("$K$ for $K - 1$", at_most(gaps.closest / (2 / gaps.K), 1, what)),
 )
 
 # %% [markdown]
-# The slack is on the safe side: centres that are closer than the lemma's bound only need more
-# examples. Putting $\Delta^2 \lesssim F/K$ into $S \gtrsim d/\Delta^4$ gives the lower bound, and
-# the last term of Theorem 5 gives the upper one.
+# Together, the two give *the scale* $dK^2/F^2$, which is $d/m^2$ for the signal $m = F/K$.
 #
 # > **Proposition 8.** Reaching a constant error requires $S = \Omega(dK^2/F^2)$.
 #
-# > **Appendix H.1.** With enough training tasks, strong enough centres and a stable rank of at least
-# > about $\sqrt K$, linear attention reaches a small error with $S$ of the order $dK^2/F^2$, up to
-# > logarithms. So it is nearly optimal.
+# Appendix H.1 finds that linear attention needs no more, up to logarithms, once the stable rank $r$ exceeds
+# about $\sqrt K$. It concludes that attention is nearly optimal.
 #
 # ## Measuring it
 #
-# The scale says something only when it exceeds 1, which takes $d > (F/K)^2$. In the paper's own
-# experiments it is below 0.04. So we need a very large $d$, and a shortcut.
-#
-# All our learners use only inner products between the class averages and the query. Outside the
-# centres' own $K$ coordinates, the averages are $K$ vectors of pure noise, and these span just $K$
-# more directions. Bartlett's decomposition gives their coordinates in that span exactly. So $2K$
-# coordinates stand in for $d$, however large it is.
+# The scale exceeds 1 only if $d > m^2$, so we need a huge $d$, and a shortcut. Our learners use only inner
+# products with the $K$ class averages. Outside the centres' own $K$ coordinates, these are $K$ vectors of
+# pure noise. Choose axes one at a time, each along what is new in the next vector. That vector then has
+# standard Gaussian coordinates on the earlier axes, and a $\chi$-distributed length on its own. This is
+# *Bartlett's decomposition*, and it lets $2K$ coordinates stand in for $d$ exactly.
 
 
 # %%
-def draw(spectrum, d, n_queries):
-    """Centres, noise and one query a class, each as [task, class, 2K]."""
-    K = len(spectrum)
-    n = int(np.ceil(n_queries / K))
-    lengths = on_device(chapter.random.chisquare(d - K - np.arange(K), (n, K))).sqrt()
-    outside = normal(n, K, K).tril(-1) + lengths.diag_embed()
-    centres = torch.cat([draw_centres(spectrum, n), 0 * outside], dim=2)
-    noise = torch.cat([normal(n, K, K), outside], dim=2)
-    return centres, noise, centres + normal(n, K, 2 * K)
+def draw(spectrum, d, seed):
+    """Tasks with one query a class, as a function from S to their inner products."""
+    K, generator = len(spectrum), torch.Generator(chapter.device).manual_seed(seed)
+    n = -(-n_queries // K)
 
+    def normal(columns):
+        return torch.randn(n, K, columns, generator=generator, device=chapter.device)
 
-def mistakes(learner, tasks, S):
-    centres, noise, queries = tasks
-    answers = learner(centres + noise / S**0.5, queries).argmax(dim=2)
-    return (answers != on_device(range(centres.shape[1]))).float()
+    squares = np.random.default_rng(seed).chisquare(d - K - np.arange(K), (n, K))
+    lengths = torch.tensor(squares**0.5, dtype=torch.float32, device=chapter.device)
+    values = torch.tensor(spectrum, dtype=torch.float32, device=chapter.device)
+    centres = icl.haar_frames(n, K, K, generator, torch.float32) * values
+    noise = torch.cat([normal(K), normal(K).tril(-1) + lengths.diag_embed()], dim=2)
+    queries = normal(2 * K)
+    queries[..., :K] += centres
+    mixed = centres @ noise[..., :K].mT
+    gram = centres @ centres.mT, mixed + mixed.mT, noise @ noise.mT
+    overlaps = queries[..., :K] @ centres.mT, queries @ noise.mT
+    # An average is its centre plus noise / √S.
+    return lambda S: (
+        gram[0] + gram[1] / S**0.5 + gram[2] / S,  # averages with averages
+        overlaps[0] + overlaps[1] / S**0.5,  # queries with averages
+    )
 
 
 # %% [markdown]
-# A learner turns the class averages and the queries into scores. Linear attention scores by overlap;
-# we give it $W = I$, the direction that [training approaches](inside_max_margin.ipynb) when tasks are
-# plentiful. Its natural rival picks the nearest class average.
+# Linear attention answers the largest overlap; we give it $W = I$, which
+# [training approaches](inside_max_margin.ipynb). We search for the $S$ at which its error falls to the
+# target, and vary $d$, $F$ and $K$ in turn.
 
 
 # %%
-def linear_attention(averages, queries):
-    return queries @ averages.mT
+def attention(gram, overlaps, noise):
+    return overlaps
 
 
-def nearest_mean(averages, queries):
-    return queries @ averages.mT - (averages**2).sum(dim=2)[:, None] / 2
+def examples_needed(learner, tasks, d, scale):
+    """The real S that reaches the target. It is NaN if none near the scale does."""
+
+    def excess(log_S):
+        answers = learner(*tasks(np.exp(log_S)), d / np.exp(log_S)).argmax(dim=2)
+        found = np.mean(answers.cpu().numpy() != np.arange(answers.shape[1]))
+        return np.log((found + target / 10) / (1.1 * target))
+
+    try:
+        return np.exp(brentq(excess, *np.log([scale / 100, scale * 1000]), xtol=0.03))
+    except ValueError:  # the error is on one side of the target at both ends
+        return np.nan
 
 
-# %% [markdown]
-# For each learner we search for the $S$ at which the error falls to the target, treating $S$ as a
-# real number. The tasks stay fixed while $S$ changes, so the error is a nearly smooth curve and a root
-# finder can follow it. Repeating the search on new tasks shows how uncertain the answer is.
-
-
-# %%
-def examples_needed(learner, tasks, scale, target):
-    """The S that reaches the target: 1 if one example does, infinite if none does."""
-
-    @cache  # each look can cost an eigendecomposition
-    def excess(log_count):
-        error = float(mistakes(learner, tasks, np.exp(log_count)).mean())
-        return np.log((error + target / 10) / (1.1 * target))
-
-    low = high = np.log(max(5 * scale, 1))  # widen a bracket around a first guess
-    while excess(low) <= 0:
-        if low == 0:
-            return 1.0
-        low, high = max(low - 1.5, 0), low
-    while excess(high) > 0:
-        if high > np.log(1e5 * max(scale, 1)):
-            return np.inf
-        low, high = high, high + 1.5
-    return np.exp(brentq(excess, low, high, xtol=0.02))
-
-
-def search(learners, spectrum, d, n=n_queries, target=target):
-    """A row for each repeat and learner. A repeat's learners see the same tasks."""
-    K, F = len(spectrum), np.sum(spectrum**2)
-    scale, rows = d * K**2 / F**2, []
-    for _ in range(n_repeats):
-        tasks = draw(spectrum, d, n)
-        for name, learner in learners.items():
-            S = examples_needed(learner, tasks, scale, target)
-            rows.append({"learner": name, "S": S, "multiple": S / scale})
-    return pd.DataFrame(rows).assign(K=K, d=d, F=F, scale=scale)
-
-
-# %% [markdown]
-# Now we vary $d$, $F$ and $K$, one at a time. On logarithmic axes a power is a slope.
-
-# %%
-LEARNERS = {"linear attention": linear_attention, "nearest mean": nearest_mean}
-
-
-def spiked(K, F):
-    return icl.spiked_spectrum(K, max(1, isotropy * K), F)
-
-
-def vary(varied, factor):
+def vary(varied, factor, repeat, seed):
     K = max(2, round(n_classes * factor)) if varied == "K" else n_classes
-    d = max(round(dim * factor**2), 2 * K) if varied == "d" else dim
-    return search(LEARNERS, spiked(K, energy * factor if varied == "F" else energy), d)
+    d = dim * factor**2 if varied == "d" else dim
+    F = energy / factor if varied == "F" else energy
+    tasks = draw(icl.spiked_spectrum(K, max(1, isotropy * K), F), d, seed)
+    scale = d * K**2 / F**2
+    return {"scale": scale, "S": examples_needed(attention, tasks, d, scale)}
 
 
-def power(rows, of, unit=1):
-    """The slope of log(S / unit). It is unknown unless every search crossed."""
-    crossed = rows.S.between(1, np.inf, "neither") & np.isfinite(unit)
-    if rows[of].nunique() < 2 or not crossed.all():
-        return Estimate(0.0, np.inf)
-    return Estimate.slope(np.log(rows[of]), np.log(rows.S / unit))
+sweeps = chapter.sweep(vary, varied="dFK", factor=[0.5, 1, 2], repeat=range(n_repeats))
 
-
-def powers(learner):
-    own = dict(list(sweeps[sweeps.learner == learner].groupby("varied")))
-    found = {varied: power(own[varied], varied) for varied in "dFK"}
-    return found | {"K, after log K": power(own["K"], "K", np.log(own["K"].K))}
-
-
-sweeps = chapter.sweep(vary, varied="dFK", factor=[0.5, 1, 2, 4])
-exponents = {learner: powers(learner) for learner in LEARNERS}
-sweeps[["varied", "factor", "learner", "scale", "S"]].head(4)
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-STYLES = {
-    "linear attention": {"color": plots.COLORS[0]},
-    "nearest mean": {"color": plots.COLORS[1], "marker": "s", "linestyle": "--"},
-    "pooled": {"color": plots.COLORS[2], "marker": "D"},
-}
+def power(x, y):
+    return Estimate.slope(np.log(x), np.log(y))
 
 
-def draw_means(panel, table, x, y):
-    """Each learner's mean over repeats, leaving out points where some search never got there."""
-    points = pd.DataFrame(
-        {"learner": name, x: at}
-        | (Estimate.mean(rows[y]).columns(y) if np.isfinite(rows[y]).all() else {y: np.inf})
-        for (name, at), rows in table.groupby(["learner", x])
-    )
-    for name, rows in points[np.isfinite(points[y])].groupby("learner"):
-        plots.curves(panel, rows, x, y, label=name, **STYLES[name])
-    return points
-
-
-figure, axes = plots.panels(3, columns=3, height=2.9, sharey=True)
-drawn = {}
-for panel, (varied, rows) in zip(axes, sweeps.groupby("varied", sort=False), strict=True):
-    ends = rows.scale.agg(["min", "max"])
-    panel.loglog(ends, 5 * ends, ":", color=plots.GREY, label="slope 1", gid="guide")
-    drawn[f"varying {varied}"] = draw_means(panel, rows, "scale", "S")
-    panel.set(title=f"varying {varied}", xlabel="dK²/F²", ylabel="examples a class, S")
-axes[0].legend(loc="lower right")
-chapter.figure(
-    figure,
-    "sweeps",
-    caption=f"The examples needed for an error of {target:g}, around $K = {n_classes}$, $F$ = "
-    f"{energy:,g} and $d$ = {dim:,}, with a spiked spectrum of stable rank {isotropy:g} $K$. Lines "
-    f"parallel to the dotted one follow the paper's scale. Each point is the mean of {n_repeats} "
-    f"searches on {n_queries:,} queries, with a 95% band. A point is left out if no $S$ reaches the "
-    "target.",
-    alt="Three logarithmic plots of the examples needed against the paper's scale.",
-    data=drawn,
+slopes = [power(rows.scale, rows.S) for _, rows in sweeps.groupby("varied", sort=False)]
+in_d, in_F, in_K = (f"{s:.2f}" if np.isfinite(s.value) else "unknown" for s in slopes)
+chapter.say(
+    f"If the scale is right, $S$ grows as its first power. For an error of {target:g}, the power is {in_d} "
+    f"as $d$ varies, {in_F} as $F$ does, and {in_K} as $K$ does, where more rivals should add a logarithm. "
+    f"Each is fitted to {3 * n_repeats} searches on {n_queries:,} queries, with a 95% interval."
 )
 
 # %% [markdown]
-# Appendix H.1 sets logarithms aside, and we should expect one: the right class must beat the luckiest
-# of $K-1$ rivals, whose luck grows like $\sqrt{\log K}$. So the power of $K$ passes if it lies between
-# those of $K^2$ and $K^2 \log K$. We allow every exponent 0.25 either way.
+# ## A learner that needs fewer
+#
+# The argument for $d/\Delta^4$ estimates each centre from its own examples. But if the spectrum is flat with
+# rank $r$, the centres share $r$ directions, and *all* the examples help to find them. A *pooled* learner
+# weighs the overlaps by the averages' own inner products, and so favours those directions without being told
+# them. The book's own theorems, which follow, are not peer reviewed.
+#
+# > **Theorem G (this book).** Take a flat spectrum and an error $\varepsilon < 1$, and put
+# > $L = \ln(K/\varepsilon)$. Let $r \ge 4L$ and $m \ge 16L$.
+# >
+# > (a) With $S = \lceil 16L\,dKr/F^2 \rceil$, the pooled learner errs at most $\varepsilon$ as $d \to \infty$.
+# >
+# > (b) For every $W$ and $S$, linear attention's pairwise error is at least $\frac12 - m\sqrt{S/(d-4)}$.
+#
+# Pooling keeps the signal but only $r/K$ of the noise, so it needs about $r/K$ of the scale. Attention's $W$ is
+# fixed before the task is drawn, so it cannot follow.
+#
+# <details><summary>Proof</summary>
+#
+# **The learner.** Let the rows of $M$ be the centres and those of $A = M + Z/\sqrt S$ the class averages,
+# where $Z$ is standard Gaussian. The query is $x = \mu_* + z$, and $e_k$ is the $k$th coordinate vector.
+# Put $s = S/d$, $y = Ax$, $C = AA^\top$ and $\hat\Gamma = C - I/s$. The learner answers the class $k$ with the
+# least *cost*, $(y - \hat\Gamma e_k)^\top C^{-1} (y - \hat\Gamma e_k)$.
+#
+# **(a), step 1: a large dimension.** Fix the centres, and put $\Gamma = MM^\top$ and $C_0 = \Gamma + I/s$. Then
+#
+# $$\begin{aligned} \hat\Gamma - \Gamma = C - C_0 ={}& (MZ^\top + ZM^\top)/\sqrt S \\ &+ (ZZ^\top - dI)/S. \end{aligned}$$
+#
+# The vector $g = Zx/\lVert x\rVert$ is standard Gaussian and independent of $z$. So
+# $y_0 = \Gamma e_* + Mz + g/\sqrt s$ is Gaussian with mean $\Gamma e_*$ and covariance $C_0$, and
+# $y - y_0 = (\lVert x\rVert/\sqrt d - 1)\, g/\sqrt s$.
+#
+# Both differences have a mean square of at most a fixed power of $F$, divided by $d$, because $K$, $s$ and
+# $1/s$ are below such a power. So are $\lVert C_0^{-1}\rVert$ and the mean square of $y_0$. Take any
+# $\eta \le 1$. By Markov's inequality, once $d$ exceeds a fixed power of $F/\eta$, putting
+# $(y_0, \Gamma, C_0)$ for $(y, \hat\Gamma, C)$ moves no cost by more than $\eta$, except with chance $\eta$.
+#
+# **Step 2: one rival.** After that change, rival $k$'s cost minus the right class's is a Gaussian $X$ with
+# mean $D$ and variance $4D$, where
+#
+# $$\begin{aligned} D &= (e_* - e_k)^\top \Gamma C_0^{-1} \Gamma (e_* - e_k) \\ &= \frac{2\lambda^4}{\lambda^2 + 1/s} \sum_{i \le r} w_i^2. \end{aligned}$$
+#
+# Here $\lambda^2 = F/r$, and $w = U^\top(e_* - e_k)/\sqrt2$ for the centres' random orthogonal factor $U$. The
+# rival can win only if $X \le 2\eta$. By Markov's inequality again, that has a chance of at most
+# $e^{\eta/2}\,\mathbb E e^{-X/4} = e^{\eta/2} e^{-D/8}$.
+#
+# **Step 3: the centres.** The vector $w$ is uniform on the unit sphere of $\mathbb R^K$, so the
+# [sphere lemma](error_exponents.ipynb) gives
+#
+# $$\mathbb E e^{-D/8} \le \Big(1 + \frac{\lambda^4}{2K(\lambda^2 + 1/s)}\Big)^{-r/2}.$$
+#
+# Put $q = 4L/r$, which is at most 1. The condition on $m$ makes $\lambda^2$ at most $\lambda^4/(4Kq)$, and the
+# choice of $S$ does the same for $1/s$. So the bracket is at least $1 + q \ge e^{q/2}$, and the mean is at most
+# $e^{-qr/4} = \varepsilon/K$. Summed over the rivals, the error is at most $e^{\eta/2}\varepsilon + \eta$. Now let
+# $\eta$ tend to 0.
+#
+# With $\eta = \varepsilon$, the error is at most $3\varepsilon$ once $d$ exceeds a fixed power of
+# $F/\varepsilon$. So powers of $\ln d$ cannot make up for the factor $r/K$. With $m = K$, $r$ between
+# $\sqrt K$ and $K$, and $d$ training tasks, the example also meets appendix H.1's conditions.
+#
+# **(b)** This part holds for any spectrum with $m \ge 1$, and $d > 4$. If $W = 0$ the error is ½. Otherwise put
+# $\delta = \mu_* - \mu_k$, and let $v$ be the unit vector along $Wx$. Given the centres and the query, the
+# error is $\Phi(-\delta \cdot v\,\sqrt{S/2})$, where $\Phi$ is the normal distribution function. Its slope is at
+# most $1/\sqrt{2\pi}$, so the error is at least $\frac12 - |\delta \cdot v|\sqrt{S/(4\pi)}$.
+#
+# Given $x$, every rotation that fixes $x$ keeps the law of $\delta$. Splitting $v$ along $x$ and across it, the mean
+# of $(\delta \cdot v)^2$ is at most that of $(\delta \cdot x)^2/\lVert x\rVert^2 + \lVert\delta\rVert^2/(d-1)$,
+# and $\mathbb E\lVert\delta\rVert^2 = 2m$. Now $\lVert x\rVert^2$ is at least the squared length of $z$ outside a
+# plane that holds both centres. That is a $\chi^2$ variable with $d - 2$ degrees of freedom. It is independent
+# of $\delta \cdot x$, and its reciprocal has mean $1/(d-4)$.
+#
+# Last, $\delta$ has the law of $\sqrt2\,\mu_*$, and $\mathbb E\lVert\mu_*\rVert^4 \le 3m^2$. So Cauchy and
+# Schwarz's inequality gives $\mathbb E(\delta \cdot x)^2 \le 2m + 6m^2$. Altogether
+# $\mathbb E(\delta \cdot v)^2 \le 10m^2/(d-4)$, and 10 is less than $4\pi$. ∎
+#
+# </details>
+#
+# On these spectra, no learner does much better than the pooled one.
+#
+# > **Theorem H (this book).** For any spectrum and $d > 2K + 1$, every learner with a $K$-way error of at most
+# > $\varepsilon$ has
+# >
+# > $$\begin{aligned} &\frac{(S+1)F^2}{Kr} + F \\ &\quad\ge 2(d - 2K - 1)\big((1-\varepsilon)\ln K - \ln 2\big). \end{aligned}$$
+#
+# For large $d$, this says $S \gtrsim dKr \ln K/F^2$. The examples reveal only a sliver of each centre, and so
+# the query carries little information about its class. Naming one of $K$ classes takes about $\ln K$ nats.
+#
+# <details><summary>Proof</summary>
+#
+# The query's class is uniform. Write the centres as the rows of $M = U\Lambda V^\top$, and put
+# $Q = \sum_i \lambda_i^4$, which is at most $\lambda_1^2 F = F^2/r$.
+#
+# **Step 1: help the learner.** The examples' deviations from their class averages are independent of all
+# else, so only the averages $A$ matter. Let $P$ project on their span. Tell the learner $U$, and each centre's
+# projection $P\mu_k$ and length. None of this depends on the query's class.
+#
+# A rotation that fixes the span changes nothing that was told. So the rest of $\mu_k$ is $t_k u$, where the
+# length $t_k \le \lVert\mu_k\rVert$ is known and $u$ is a uniform unit vector in the other $d - K$ dimensions.
+#
+# **Step 2: the query's information.** A query from class $k$ is $P\mu_k + t_k u$ plus standard noise. Compare
+# its law with that of the noise alone. Inside the span, their Kullback–Leibler divergence is
+# $\lVert P\mu_k\rVert^2/2$. Outside, the likelihood ratio is
+# $\ell(x) = \mathbb E_u \exp(t_k\, u \cdot x - t_k^2/2)$. By Jensen's inequality and the
+# [sphere lemma](error_exponents.ipynb), the divergence there is at most
+# $\ln \mathbb E \ell^2 = \ln \mathbb E \exp(t_k^2\, u \cdot u') \le t_k^4/(2(d-K))$,
+# where the first mean is over pure noise, and $u'$ is an independent copy of $u$. The mutual information $J$
+# between query and class is at most the mean divergence from any one law, so
+# $2J \le \mathbb E\lVert P\mu_1\rVert^2 + \mathbb E\lVert\mu_1\rVert^4/(d-K)$.
+#
+# **Step 3: the two means.** By convexity, $\lVert\mu_1\rVert^4 \le \sum_i U_{1i}^2 \lambda_i^4$, whose mean is
+# $Q/K$. By symmetry, $\mathbb E\lVert P\mu_1\rVert^2 = \sum_i \lambda_i^2\, \mathbb E\lVert Pv_i\rVert^2/K$, where
+# the $v_i$ are the columns of $V$.
+#
+# Rotate space so that they are the first axes. The rows of $Y = \sqrt S\, U^\top A$ have the same span as the
+# averages, and $Y$ is $\sqrt S\,\Lambda$ plus standard noise. For its column $y_i$,
+# $\lVert Pv_i\rVert^2 = y_i^\top (YY^\top)^{-1} y_i$. This only grows if we keep just the last $d - K$ columns in
+# $YY^\top$. Those are pure noise, independent of $y_i$, and the inverse of their Wishart matrix has mean
+# $I/(d - 2K - 1)$. Since $\mathbb E\lVert y_i\rVert^2 = S\lambda_i^2 + K$,
+#
+# $$J \le \frac{(S+1)Q/K + F}{2(d - 2K - 1)}.$$
+#
+# **Step 4.** By Fano's inequality, an error of at most $\varepsilon$ needs
+# $J \ge (1-\varepsilon)\ln K - \ln 2$. ∎
+#
+# </details>
+#
+# We race the two learners at a high rank and at a low one, to see whether they keep to both theorems.
 
 
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-def shown(estimate):
-    return f"{estimate:.2f}" if np.isfinite(estimate.stderr) else "not measurable"
+# %%
+def pooled(gram, overlaps, noise):
+    """Minus half of Theorem G's cost, up to a term that all classes share."""
+    signal = gram - noise * torch.eye(gram.shape[1], device=chapter.device)
+    weights = torch.linalg.solve(gram, signal)
+    return overlaps @ weights - (signal * weights).sum(dim=1, keepdim=True) / 2
 
 
-def follows(found, d, F, K):
-    in_K = at_least(found["K"], K - 0.25) & at_most(found["K, after log K"], K + 0.25)
-    return agrees(found["d"], d, within=0.25) & agrees(found["F"], F, within=0.25) & in_K
-
-
-def scale_verdict(found):
-    in_d, in_F, in_K, after_log = map(shown, found.values())
+def race(rank, K, repeat, seed, m=500, d=10**10):
+    """What each learner needs, and what the theorems say, in units of the scale."""
+    r = K // 2 if rank == "K/2" else min(K, round(3 * K**0.5))
+    F, scale, L = K * m, d / m**2, np.log(K / target)
+    tasks = draw(icl.flat_spectrum(K, r, F), d, seed)
+    information = (1 - target) * np.log(K) - np.log(2)
+    least = (2 * (d - 2 * K - 1) * information - F) * K * r / F**2 - 1
     return {
-        "check": follows(found, 1, -2, 2),
-        "evidence": f"For an error of {target:g} at stable rank {isotropy:g} $K$, the scale predicts "
-        f"exponents of 1, −2 and 2. That of $d$ is {in_d}, that of $F$ is {in_F}, and that of $K$ is "
-        rf"{in_K}, or {after_log} after dividing $S$ by $\log K$.",
-        "control": (
-            "the scale $dK/F$, at which averages land near their centres",
-            follows(found, 1, -1, 1),
-        ),
+        "r": r,
+        "attention": examples_needed(attention, tasks, d, scale) / scale,
+        "pooled": examples_needed(pooled, tasks, d, scale) / scale,
+        "enough": 16 * L * r / K if r >= 4 * L and m >= 16 * L else np.nan,
+        "least": least / scale,
     }
 
 
-chapter.claim(
-    "attention-scale",
-    "Appendix H.1",
-    "Linear attention (with $W = I$) reaches a small error with $S$ of the order $dK^2/F^2$, up to "
-    "logarithms.",
-    **scale_verdict(exponents["linear attention"]),
-)
-chapter.claim(
-    "nearest-mean-scale",
-    "Proposition 8, for the nearest class mean",
-    "The nearest class mean also needs $S$ of the order $dK^2/F^2$.",
-    **scale_verdict(exponents["nearest mean"]),
-)
+def blinkered(K, repeat, seed, m=500, d=10**10):
+    """A control: attention that sees 9/√K of the coordinates, and so of the energy."""
+    seen, scale = min(1, 9 / K**0.5), d / m**2
+    tasks = draw(icl.flat_spectrum(K, K // 2, seen * K * m), seen * d, seed)
+    return examples_needed(attention, tasks, seen * d, scale) / scale
 
-# %% [markdown]
-# ## What stable rank does to the constant
-#
-# The scale does not mention stable rank, but the constant in front of it may. As stable rank falls,
-# Lemma 7 loosens, so the closest centres are closer. And linear attention has an
-# [error floor](theorem_5.ipynb): once that is above the target, no $S$ will do.
+
+grid = {"K": sorted(set(pooled_classes)), "repeat": range(n_repeats)}
+races = chapter.sweep(race, rank=["K/2", "3√K"], **grid)
+blinkers = chapter.sweep(blinkered, **grid)
 
 
 # %%
-def at_rank(stable_rank):
-    return search(LEARNERS, icl.spiked_spectrum(n_classes, stable_rank, energy), dim)
+def below_half(S, seed, K=81, m=500, d=10**10):
+    """Theorem G(b): how far under ½ attention's error is, over the most allowed."""
+    spectrum, prompt = icl.flat_spectrum(K, 27, K * m), [S, S] + [0] * (K - 2)
+    found = icl.error_rate(spectrum, prompt, d, n_tasks=50 * n_queries, seed=seed)
+    rate, allowed = Estimate.of(found.pairwise[1]), m * np.sqrt(S / (d - 4))
+    return Estimate((0.5 - rate.value) / allowed, rate.stderr / allowed)
 
 
-by_rank = chapter.sweep(at_rank, stable_rank=np.geomspace(1.2, n_classes, 10))
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-figure, axes = plots.panels(height=2.9)
-axes.set(yscale="log", xlabel="stable rank", ylabel="S ÷ (dK²/F²)")
-drawn = draw_means(axes, by_rank, "stable_rank", "multiple")
-stuck = drawn[np.isinf(drawn.multiple) & (drawn.learner == "linear attention")]
-if len(stuck):
-    label = "linear attention never gets there"
-    axes.axvspan(1, stuck["stable_rank"].max(), color=plots.GREY, alpha=0.15, lw=0, label=label)
-axes.legend()
-chapter.figure(
-    figure,
-    "constant",
-    caption=f"The examples needed for an error of {target:g}, as a multiple of the paper's scale, for "
-    f"spiked spectra with $K = {n_classes}$. Means of {n_repeats} searches on {n_queries:,} queries, "
-    "with 95% bands.",
-    alt="The examples needed by two learners, against stable rank.",
-    data=drawn,
-)
-
-# %% [markdown]
-# ## A learner that pools the classes
-#
-# Both learners so far estimate each centre from its own $S$ examples, and so does the argument for
-# $d/\Delta^4$. But suppose that the spectrum is flat with rank $r$, much smaller than $K$. Then the
-# centres share an $r$-dimensional subspace, and *all* $KS$ examples help to find it.
-#
-# So project the class averages onto their top $r$ principal directions before scoring. That keeps the
-# signal and only $r/K$ of the noise's variance, which suggests
-#
-# $$S \approx \frac rK \cdot \frac{dK^2}{F^2}.$$
-#
-# If $r$ is a fixed share of $K$, this changes only a constant. If $r$ grows like $\sqrt K$, which
-# appendix H.1 allows, the saving grows without limit.
-
-
-# %%
-def pooled(rank):
-    def learner(averages, queries):
-        top = torch.linalg.eigh(averages @ averages.mT).eigenvectors[:, :, -rank:]
-        return queries @ (averages.mT @ top) @ top.mT
-
-    return learner
-
-
-RANKS = {"K/2": lambda K: K // 2, "2√K": lambda K: round(2 * K**0.5)}
-# Strong centres and a huge d isolate the term of Theorem 5 that depends on S.
-CENTRE_ENERGY, POOLED_DIM, n_pooled = 500, 10**8, max(1, n_queries // 5)
-
-
-def compete(growth, K):
-    r = RANKS[growth](K)
-    learners = {"linear attention": linear_attention, "pooled": pooled(r)}
-    spectrum = icl.flat_spectrum(K, r, CENTRE_ENERGY * K)
-    return search(learners, spectrum, POOLED_DIM, n_pooled).assign(r=r)
-
-
-contest = chapter.sweep(compete, growth=RANKS, K=pooled_classes)
-contest.pivot_table("multiple", "K", ["growth", "learner"]).round(2)
+starved = chapter.sweep(below_half, S=[2500, 5000])
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-figure, axes = plots.panels(2, height=2.9, sharey=True)
-drawn = {}
-for panel, (growth, rows) in zip(axes, contest.groupby("growth", sort=False), strict=True):
-    panel.set(yscale="log", title=f"rank {growth}", xlabel="classes K", ylabel="S ÷ (dK²/F²)")
-    plots.log_x(panel, pooled_classes)
-    drawn[f"rank {growth}"] = draw_means(panel, rows, "K", "multiple")
+figure, axes = plots.panels(2, height=3.4, sharey=True)
+drawn = {"theorems": races[["rank", "K", "enough", "least"]].drop_duplicates()}
+for panel, (rank, rows) in zip(axes, races.groupby("rank", sort=False), strict=True):
+    panel.set(yscale="log", title=f"rank {rank}", xlabel="classes K", ylabel="S ÷ (dK²/F²)")
+    for name, color, marker in zip(["attention", "pooled"], plots.COLORS, "os", strict=False):
+        means = [{"K": K} | Estimate.mean(S).columns(name) for K, S in rows.groupby("K")[name]]
+        points = drawn[f"{name} at rank {rank}"] = pd.DataFrame(means)
+        plots.curves(panel, points, "K", name, label=name, color=color, marker=marker)
+    panel.plot(rows.K, rows.enough, "--", color=plots.COLORS[1], label="enough to pool (G)")
+    panel.plot(rows.K, rows.least, ":", color=plots.GREY, label="needed by all (H)")
+    plots.log_x(panel, grid["K"])
     panel.yaxis.set_major_formatter("{x:g}")
     panel.yaxis.set_minor_formatter(lambda y, _: f"{y:g}" if f"{y:e}"[0] in "25" else "")
-axes[0].legend(loc="lower left")
+figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
 chapter.figure(
     figure,
-    "pooled",
-    caption="Proposition 8 says that no curve here can fall towards 0. Flat spectra of known rank, "
-    f"with $F/K$ = {CENTRE_ENERGY}, $d$ = {POOLED_DIM:,} and a target error of {target:g}. Means of "
-    f"{n_repeats} searches on at least {n_pooled:,} queries, with 95% bands.",
-    alt="The examples needed by two learners against the number of classes, for two ranks.",
+    "counterexample",
+    caption=f"Proposition 8 says that no learner's curve can keep falling. Flat spectra, with $m = 500$, "
+    f"$d = 10^{{10}}$ and an error of {target:g}. Bands are 95% intervals from {n_repeats} searches on "
+    f"{n_queries:,} queries.",
+    alt="The examples needed by two learners against the number of classes, with two bounds.",
     data=drawn,
 )
 
-# %% [markdown]
-# Two readings predict different slopes for the pooled learner at rank $2\sqrt K$: at least 0 if the
-# proposition covers it, and $-1/2$ if the argument above is right. We draw the line halfway between.
-# Both learners also gain a little as the rank grows and their error floor recedes, so the cleanest
-# measure of pooling is the gap between the two curves.
-
-
-# %%
-def slopes(growth):  # the power of K that is left in S, in several units
-    own = contest[contest.growth == growth]
-    plain, best = (rows for _, rows in own.groupby("learner"))
-    share = best.r / best.K
-    return {
-        "attention": power(plain, "K", plain.scale),
-        "pooled": power(best, "K", best.scale),
-        "in dKr/F²": power(best, "K", best.scale * share),
-        "in dr²/F²": power(best, "K", best.scale * share**2),
-        "gap": power(plain, "K", best.S.where(best.S > 1).to_numpy()),
-    }
-
-
-half, root = slopes("K/2"), slopes("2√K")
-
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-def level(unit):
-    return every(agrees(each[unit], 0, within=0.25) for each in (half, root))
+def over(learner, limit):
+    ratios = races.assign(ratio=races[learner] / limit)[limit > 0]
+    return [Estimate.mean(rows.ratio) for _, rows in ratios.groupby(["rank", "K"])]
 
 
-span = f"$K$ from {pooled_classes[0]} to {pooled_classes[-1]}"
+def enough_for(learner):
+    return at_most(over(learner, races.enough), 1, "the $S$ needed over what (a) allows")
+
+
+def needed(limit):
+    ratios = over("attention", limit) + over("pooled", limit)
+    return at_least(ratios, 1, "the $S$ needed over the bound")
+
+
+gain = Estimate.read(starved, "below_half")
+chapter.claim(
+    "counterexample",
+    "Theorem G",
+    "At low rank, pooling the classes needs far fewer examples than any linear attention.",
+    check=enough_for("pooled") & at_most(gain, 1, "the gain on ½ over what (b) allows"),
+    evidence=f"Part (a) uses the figure's searches, and (b) {50 * n_queries:,} tasks with $W = I$.",
+    control=("attention as (a)'s learner", enough_for("attention")),
+)
+chapter.claim(
+    "lower-bound",
+    "Theorem H",
+    r"In high dimension, no learner manages with much fewer than $dKr\ln K/F^2$ examples a class.",
+    check=needed(races.least),
+    evidence="The searches are the figure's.",
+    control=("$K$ for $r$", needed(races.least * races.K / races.r)),
+)
+
+# %% [markdown]
+# ## What remains true
+#
+# Proposition 8 holds for linear attention itself, by Theorem G(b). For large $d$ it holds for every learner
+# when $r$ is proportional to $K$, as the paper assumes of its training tasks. So it also holds for the hardest
+# spectrum of each energy. Theorem 5 does not rest on it, and the counterexample uses an exactly low rank and
+# a dimension far beyond the paper's experiments. These cards fit powers of $K$ to the figure's searches.
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+high, low = (rows for _, rows in races.groupby("rank", sort=False))
+
+
+def keeps_to_scale(rows):
+    return at_least(power(rows.K, rows.pooled), -0.15, "the power of $K$ in $S$ over the scale")
+
+
+def follows_rank(learner):
+    left = [power(t.K, t[learner] * t.K / t.r / np.log(t.K)) for t in (high, low)]
+    return agrees(left, 0, 0.25, "the power of $K$ left over")
+
+
 chapter.claim(
     "proposition-8",
     "Proposition 8",
-    r"For every spectrum and every learner, a constant error requires $S = \Omega(dK^2/F^2)$.",
-    check=at_least(half["pooled"], -0.25) & at_least(root["pooled"], -0.25),
+    "On every spectrum, every learner needs of the order of $dK^2/F^2$ examples a class.",
+    check=keeps_to_scale(high) & keeps_to_scale(low),
     correction=(
-        "None of our learners beats that scale when the rank is proportional to $K$. For a flat "
-        "spectrum of rank $r$, the best of them needs only about $dKr/F^2$.",
-        at_least(half["pooled"], -0.25) & level("in dKr/F²"),
+        r"It holds when $r$ is proportional to $K$, but flat spectra need only about $dKr\ln K/F^2$.",
+        keeps_to_scale(high) & follows_rank("pooled"),
     ),
-    evidence=f"This is a simulation, not a proof. For {span}, the pooled learner's $S$ divided by "
-    f"$dK^2/F^2$ has an exponent in $K$ of {shown(half['pooled'])} at rank $K/2$, and "
-    f"{shown(root['pooled'])} at rank $2\\sqrt K$. Dividing by $dKr/F^2$ instead makes the latter "
-    f"{shown(root['in dKr/F²'])}.",
-    control=("$dr^2/F^2$ as the mended scale", level("in dr²/F²")),
+    evidence=f"Each fit has {len(high)} searches.",
+    control=("no pooling", follows_rank("attention")),
 )
 
+
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-chapter.claim(
-    "attention-low-rank",
-    "Appendix H.1, at low stable rank",
-    r"The order $dK^2/F^2$ is still enough for linear attention when the stable rank grows only "
-    r"like $\sqrt K$.",
-    check=at_most(root["attention"], 0.25),
-    evidence=f"At rank $2\\sqrt K$, for {span}, its $S$ divided by $dK^2/F^2$ has an exponent in $K$ "
-    f"of {shown(root['attention'])}. We allow 0.25 for logarithms.",
-)
+def near(best, S):
+    return at_most(power(high.K, S.values / best.values), 0.25, "the power of $K$ in the ratio")
+
+
 chapter.claim(
     "near-optimal",
     "Appendix H.1, near-optimality",
-    r"Linear attention needs nearly as few examples as any learner, down to a stable rank of about "
-    r"$\sqrt K$.",
-    check=at_most(half["gap"], 0.25) & at_most(root["gap"], 0.25),
+    "Linear attention needs nearly as few examples as any learner.",
+    check=near(high.pooled, high.attention) & near(low.pooled, low.attention),
     correction=(
-        "It stays within a constant of the learners that we tried when the stable rank is "
-        "proportional to $K$.",
-        at_most(half["gap"], 0.25),
+        "It does when the stable rank is proportional to the number of classes, but at low rank a "
+        "learner that pools the classes needs far fewer.",
+        near(high.least, high.attention),
     ),
-    evidence=f"In simulation, for {span}, attention's $S$ divided by the pooled learner's has an "
-    f"exponent in $K$ of {shown(half['gap'])} at rank $K/2$, and {shown(root['gap'])} at rank "
-    r"$2\sqrt K$. We allow 0.25 for logarithms.",
-)
-
-# %% [markdown]
-# A simulation over a finite range of $K$ cannot settle a statement about limits, and it cannot show
-# that no better learner exists. This one also favours pooling: the rank is exactly low, the learner
-# is told it, and $d$ is huge. What it suggests is a missing condition. The requirement $d/\Delta^4$
-# describes centres about which nothing else is known, and a low-rank spectrum is extra knowledge.
-# Theorem 5 itself does not rest on the proposition.
-#
-# Last, a finding like this deserves a check of the shortcut. Here are all three learners on whole
-# tasks from Definition 1, at a size where those are affordable.
-
-# %%
-spectrum, d, n_checked = icl.flat_spectrum(16, rank=8, energy=300), 100, 12_000
-whole = icl.sample_tasks(spectrum, [1] * 16, d, n_checked, query_class=0, seed=seed)
-short = draw(spectrum, d, 4 * n_checked)
-checked = LEARNERS | {"pooled": pooled(8)}
-
-
-def errors(learner):  # with S = 1, each example is its class's average
-    answers = checked[learner](whole.inputs, whole.query[:, None]).argmax(dim=2)
-    wrong = mistakes(checked[learner], short, S=1).sum(dim=1).cpu().numpy()
-    return {
-        "whole": Estimate.frequency(int((answers != 0).sum()), n_checked),
-        "short": Estimate.share(wrong, 16),  # a task's queries share its examples
-    }
-
-
-both_ways = chapter.sweep(errors, learner=checked)
-both_ways[["learner", "whole", "short"]].round(3)
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-gaps = Estimate.read(both_ways, "whole") - Estimate.read(both_ways, "short")
-chapter.claim(
-    "shortcut",
-    "This book",
-    "Tasks drawn in $2K$ coordinates give the same errors as whole tasks in $d$.",
-    check=agrees(gaps, 0, within=0.04),
-    evidence=f"With $K = 16$, $d = {d}$, $S = 1$ and rank 8, the three learners' errors on "
-    f"{n_checked:,} whole tasks and on {4 * n_checked:,} short queries differ by at most "
-    f"{np.abs(gaps.value).max():.3f}.",
+    evidence="We divide attention's $S$ by the pooled learner's and, as mended, by Theorem H's.",
+    control=("attention that sees ever fewer coordinates", near(high.least, blinkers.blinkered)),
 )
 
 # %% [markdown]
 # ## Try it
 #
-# **Exercise 1.** Ask for an error of 0.01. Does the power of $d$ change, or only the constant? At which
-# stable ranks does linear attention now give up?
+# **Exercise 1.** Pooling should divide $S$ by $K/r$. Does it, at the lower rank?
 
 # %% tags=["solution"] jupyter={"source_hidden": true}
-attention, spectrum = {"attention": linear_attention}, spiked(n_classes, energy)
-found = pd.concat(search(attention, spectrum, d, target=0.01) for d in (dim, 4 * dim))
-noiseless = {"counts": [1] * n_classes, "dim": n_classes, "n_tasks": 10_000, "noise": 0}
-floors = {
-    rank: icl.error_rate(icl.spiked_spectrum(n_classes, rank, energy), seed=seed, **noiseless)
-    for rank in np.geomspace(1.2, n_classes, 5)
-}
+saving = Estimate.mean(low.attention / low.pooled / (low.K / low.r))
+shown = f"{saving:.2f}" if np.isfinite(saving.value) else "an unknown factor"
 chapter.solution(
-    f"The power of $d$ is {shown(power(found, 'd'))}, and $S$ is {found.multiple.mean():.3g} times the "
-    "scale. The target sets how many standard deviations of noise the signal must beat, which is a "
-    "constant. Attention gives up where it errs on more than 1% even with no noise. That floor is "
-    + ", ".join(
-        f"{Estimate.of(floor):.2%} at stable rank {rank:.2g}" for rank, floor in floors.items()
-    )
-    + "."
-)
-
-# %% [markdown]
-# **Exercise 2.** Lower `energy`, until the query's own noise, which no example can remove, matters.
-# Which exponent moves away from the prediction, and in which direction?
-
-# %% tags=["solution"] jupyter={"source_hidden": true}
-learner, lines = {"nearest mean": nearest_mean}, []
-for F in (20 * n_classes, 400 * n_classes):
-    in_F = pd.concat(search(learner, spiked(n_classes, f), dim) for f in (F, 2 * F))
-    in_d = pd.concat(search(learner, spiked(n_classes, F), d) for d in (dim, 4 * dim))
-    lines.append(f"at $F = {F}$ they are {shown(power(in_F, 'F'))} and {shown(power(in_d, 'd'))}")
-chapter.solution(
-    f"For the nearest mean's powers of $F$ and $d$: {lines[0]}; {lines[1]}. The query's noise adds a "
-    r"variance of order $\Delta^2$ beside $d/S$, so we need $d/S \lesssim \Delta^4 - c\Delta^2$. That "
-    "keeps $S$ proportional to $d$, but makes it steeper in $F$, and infinite once $F$ is too small."
-)
-
-# %% [markdown]
-# **Exercise 3.** Make `pooled` keep twice the true rank. Predict its $S$ from the argument above, then
-# look.
-
-# %% tags=["solution"] jupyter={"source_hidden": true}
-learners = {kept: pooled(kept) for kept in (20, 40)} | {100: linear_attention}
-found = search(learners, icl.flat_spectrum(100, 20, CENTRE_ENERGY * 100), POOLED_DIM, n_pooled)
-chapter.solution(
-    "Twice the directions keep twice the noise, so the argument predicts twice the $S$. With 100 "
-    "classes and rank 20, $S$ as a multiple of the scale is "
-    + ", ".join(
-        f"{Estimate.mean(rows.multiple):.2f} keeping {kept}"
-        for kept, rows in found.groupby("learner")
-        if np.isfinite(rows.S).all()
-    )
-    + ". The argument is rough: the directions are chosen by the data, so the spare ones are those "
-    "with the most noise, and even the first 20 are found only in part."
+    f"Over {len(low)} searches, it divides $S$ by {shown} times $K/r$. "
+    "The argument counts only the noise. Attention must also beat the chance overlaps between centres "
+    "that cause its [error floor](theorem_5.ipynb), while the pooled learner allows for them."
 )
