@@ -57,12 +57,12 @@ if min(n_queries, n_repeats) < 2:
 #
 # Give each of $K$ classes $S$ examples, and take two centres a distance $\Delta$ apart. A class average is off by
 # about $1/\sqrt S$ in each of $d$ coordinates, so its overlap with a noisy query is off by about $\sqrt{d/S}$.
-# The signal $\Delta^2$ must beat that, which takes $S \gtrsim d/\Delta^4$. Appendix D takes this
+# The right class leads by about $\Delta^2$, so it needs $S \gtrsim d/\Delta^4$. Appendix D takes this
 # requirement from [Giraud and Verzelen](../related-work.md#giraud2019partial), and then bounds $\Delta$.
 #
 # > **Lemma 7.** The closest two centres satisfy $\Delta^2 \le 2F/(K-1)$.
 #
-# The smallest squared distance is at most the average one, which the energy $F$ limits.
+# The smallest squared distance is at most the average one, which the centres' energy $F$ limits.
 
 
 # %%
@@ -187,7 +187,7 @@ chapter.say(
 # weighs the overlaps by the averages' own inner products, and so favours those directions without being told
 # them. The book's own theorems, which follow, are not peer reviewed.
 #
-# > **Theorem G (this book).** Take a flat spectrum and an error $\varepsilon < 1$, and put
+# > **Theorem G (this book).** Take a flat spectrum and an error $0 < \varepsilon < 1$, and put
 # > $L = \ln(K/\varepsilon)$. Let $r \ge 4L$ and $m \ge 16L$.
 # >
 # > (a) With $S = \lceil 16L\,dKr/F^2 \rceil$, the pooled learner errs at most $\varepsilon$ as $d \to \infty$.
@@ -212,8 +212,8 @@ chapter.say(
 # $y_0 = \Gamma e_* + Mz + g/\sqrt s$ is Gaussian with mean $\Gamma e_*$ and covariance $C_0$, and
 # $y - y_0 = (\lVert x\rVert/\sqrt d - 1)\, g/\sqrt s$.
 #
-# Both differences have a mean square of at most a fixed power of $F$, divided by $d$, because $K$, $s$ and
-# $1/s$ are below such a power. So are $\lVert C_0^{-1}\rVert$ and the mean square of $y_0$. Take any
+# Now $K$, $s$, $1/s$, $\lVert C_0^{-1}\rVert$ and the mean square of $y_0$ are all below a fixed power of $F$.
+# So both differences have a mean square of at most such a power, divided by $d$. Take any positive
 # $\eta \le 1$. By Markov's inequality, once $d$ exceeds a fixed power of $F/\eta$, putting
 # $(y_0, \Gamma, C_0)$ for $(y, \hat\Gamma, C)$ moves no cost by more than $\eta$, except with chance $\eta$.
 #
@@ -233,10 +233,9 @@ chapter.say(
 #
 # Put $q = 4L/r$, which is at most 1. The condition on $m$ makes $\lambda^2$ at most $\lambda^4/(4Kq)$, and the
 # choice of $S$ does the same for $1/s$. So the bracket is at least $1 + q \ge e^{q/2}$, and the mean is at most
-# $e^{-qr/4} = \varepsilon/K$. Summed over the rivals, the error is at most $e^{\eta/2}\varepsilon + \eta$. Now let
-# $\eta$ tend to 0.
+# $e^{-qr/4} = \varepsilon/K$. Summed over the rivals, the error is at most $e^{\eta/2}\varepsilon + \eta$.
 #
-# With $\eta = \varepsilon$, the error is at most $3\varepsilon$ once $d$ exceeds a fixed power of
+# Letting $\eta$ tend to 0 proves (a). With $\eta = \varepsilon$, the error is at most $3\varepsilon$ once $d$ exceeds a fixed power of
 # $F/\varepsilon$. So powers of $\ln d$ cannot make up for the factor $r/K$. With $m = K$, $r$ between
 # $\sqrt K$ and $K$, and $d$ training tasks, the example also meets appendix H.1's conditions.
 #
@@ -265,7 +264,7 @@ chapter.say(
 # > $$\begin{aligned} &\frac{(S+1)F^2}{Kr} + F \\ &\quad\ge 2(d - 2K - 1)\big((1-\varepsilon)\ln K - \ln 2\big). \end{aligned}$$
 #
 # For large $d$, this says $S \gtrsim dKr \ln K/F^2$. The examples reveal only a sliver of each centre, and so
-# the query carries little information about its class. Naming one of $K$ classes takes about $\ln K$ nats.
+# the query carries little information about its class. Naming one of $K$ classes takes about $\ln K$ nats of it.
 #
 # <details><summary>Proof</summary>
 #
@@ -280,9 +279,8 @@ chapter.say(
 # length $t_k \le \lVert\mu_k\rVert$ is known and $u$ is a uniform unit vector in the other $d - K$ dimensions.
 #
 # **Step 2: the query's information.** A query from class $k$ is $P\mu_k + t_k u$ plus standard noise. Compare
-# its law with that of the noise alone. Inside the span, their Kullback–Leibler divergence is
-# $\lVert P\mu_k\rVert^2/2$. Outside, the likelihood ratio is
-# $\ell(x) = \mathbb E_u \exp(t_k\, u \cdot x - t_k^2/2)$. By Jensen's inequality and the
+# its law with that of the noise alone. Inside the span, their Kullback–Leibler divergence is $\lVert P\mu_k\rVert^2/2$.
+# Outside, the likelihood ratio is $\ell(x) = \mathbb E_u \exp(t_k\, u \cdot x - t_k^2/2)$. By Jensen's inequality and the
 # [sphere lemma](error_exponents.ipynb), the divergence there is at most
 # $\ln \mathbb E \ell^2 = \ln \mathbb E \exp(t_k^2\, u \cdot u') \le t_k^4/(2(d-K))$,
 # where the first mean is over pure noise, and $u'$ is an independent copy of $u$. The mutual information $J$
@@ -301,8 +299,7 @@ chapter.say(
 #
 # $$J \le \frac{(S+1)Q/K + F}{2(d - 2K - 1)}.$$
 #
-# **Step 4.** By Fano's inequality, an error of at most $\varepsilon$ needs
-# $J \ge (1-\varepsilon)\ln K - \ln 2$. ∎
+# By Fano's inequality, an error of at most $\varepsilon$ needs $J \ge (1-\varepsilon)\ln K - \ln 2$. ∎
 #
 # </details>
 #
@@ -383,18 +380,17 @@ chapter.figure(
 
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-def over(learner, limit):
-    ratios = races.assign(ratio=races[learner] / limit)[limit > 0]
-    return [Estimate.mean(rows.ratio) for _, rows in ratios.groupby(["rank", "K"])]
+def over(limit, learners):
+    points = races[learners].div(limit, axis=0)[limit > 0].groupby([races["rank"], races.K])
+    return [Estimate.mean(rows[name]) for _, rows in points for name in learners]
 
 
 def enough_for(learner):
-    return at_most(over(learner, races.enough), 1, "the $S$ needed over what (a) allows")
+    return at_most(over(races.enough, [learner]), 1, "the $S$ needed over what (a) allows")
 
 
 def needed(limit):
-    ratios = over("attention", limit) + over("pooled", limit)
-    return at_least(ratios, 1, "the $S$ needed over the bound")
+    return at_least(over(limit, ["attention", "pooled"]), 1, "the $S$ needed over the bound")
 
 
 gain = Estimate.read(starved, "below_half")
@@ -442,7 +438,7 @@ chapter.claim(
     "On every spectrum, every learner needs of the order of $dK^2/F^2$ examples a class.",
     check=keeps_to_scale(high) & keeps_to_scale(low),
     correction=(
-        r"It holds when $r$ is proportional to $K$, but flat spectra need only about $dKr\ln K/F^2$.",
+        r"For large $d$ it holds when $r$ is proportional to $K$, but flat spectra need only $dKr\ln K/F^2$ or so.",
         keeps_to_scale(high) & follows_rank("pooled"),
     ),
     evidence=f"Each fit has {len(high)} searches.",

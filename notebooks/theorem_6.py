@@ -167,9 +167,10 @@ def fit_and_test(form):
     return large.assign(c=c, bound=bounds(large, c))
 
 
-trained = {K: train(K, 2 * K, B=300) for K in (8, 64)}
+B = chapter.size(smoke=50, recorded=300, paper=300)
+trained = {K: train(K, 2 * K, B) for K in (8, 64)}
 small = chapter.sweep(duel, K=[8], rank=[2, 4, 6], m=[50, 5000], rival=[32])
-rivals = [16, 24, 32, 48, 72, 128]
+rivals = [16, 32, 48, 72, 128]
 large = chapter.sweep(duel, K=[64], rank=[16, 32, 48], m=[50, 500_000], rival=rivals)
 forms = ["Theorem 6", "no first term", "rank squared", "without ψ"]
 tested = chapter.sweep(fit_and_test, form=forms)
@@ -249,7 +250,7 @@ def against_balanced(table):
 training = icl.training_spectrum(10)
 tasks = icl.sample_tasks(training, [10] * 10, 20, n_training_tasks, seed=seed)
 W_10 = icl.max_margin(tasks).weight
-ranks = [1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 10]
+ranks = [1, 1.5, 2, 2.5, 3, 4, 6, 10]
 errors = chapter.sweep(pattern_error, pattern=range(1, 6), rank=ranks)
 controls = chapter.sweep(pattern_error, pattern=[1, 5], rank=ranks, trace=[False])
 patterns, traceless = against_balanced(errors), against_balanced(controls)
