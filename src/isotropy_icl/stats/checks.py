@@ -79,6 +79,7 @@ def _inside(measured: Any, least: ArrayLike, most: ArrayLike, what: str) -> Chec
     value, low, high, floor, ceiling = (part.astype(np.float64).ravel() for part in points)
     if not value.size:
         return Check(None, _NOTHING)
+    passed: bool | None
     if np.any((low > ceiling) | (high < floor)):
         passed, slack = False, np.fmin(ceiling - low, high - floor)
     else:
