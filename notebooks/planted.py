@@ -9,172 +9,84 @@
 # %% [markdown]
 # # Planted geometry
 #
-# Appendix J.2 takes words as they come. When one set of classes is easier than another, the stable
-# rank of their centres differs, but so do their meanings, their labels and their spelling. The
-# [last chapter](language_models.ipynb) could therefore only look for a correlation.
+# When one set of words is easier than another, the stable rank of its classes differs, but so do
+# their meanings, labels and spelling. The [last chapter](language_models.ipynb) could therefore only
+# look for a correlation.
 #
 # **Does geometry itself change what a language model learns in context?** To find a cause, change
 # one thing. A model reads each word as a vector, and nothing stops us from choosing the vectors. So
-# we draw tasks from Definition 1 and hand them to a frozen model in place of words. This experiment
-# is the book's own. The theorems are about linear attention, and promise nothing here: we test
-# whether their lessons carry over.
+# we draw the [theory's tasks](setting.ipynb), and hand them to a frozen model in place of words. This
+# experiment is the book's own: the theorems promise nothing about language models.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
 device: str = "auto"  # auto, cpu or cuda
-seed: int = 0  # picks the context that is shown, and is the seed of a study of your own
+seed: int = 0  # of this page's shuffle, and of a study of your own
 results: str = None  # a results folder to use alone
 model: str = None  # your own: a name on Hugging Face, or a folder
 settings: dict = None  # any settings of the experiment planted, by name
-replay: bool = None  # load the first model and ask it one query; by default only in a smoke run
 
-# %%
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 import warnings
+from itertools import pairwise
 
 import matplotlib.pyplot as plt
 import numpy as np
-import pandas as pd
-import torch
 
-from isotropy_icl import InputError
+import isotropy_icl as icl
 from isotropy_icl.chapter import Chapter, listed, literal, plots, plural
 from isotropy_icl.experiments import load_results
-from isotropy_icl.experiments.llm.tables import short_names
-from isotropy_icl.experiments.planted.episodes import draw_embedding, draw_episode
-from isotropy_icl.experiments.planted.settings import PROFILES
-from isotropy_icl.experiments.planted.tables import context_table
-from isotropy_icl.stats import Estimate, at_least, at_most, falls, rises
+from isotropy_icl.experiments.llm import short_names
+from isotropy_icl.experiments.planted import PROFILES, context_table
+from isotropy_icl.stats import Estimate, at_least
 
-chapter = Chapter(globals(), replay={"smoke": True, "recorded": False, "paper": False})
+chapter = Chapter(globals())
 plt.rcParams["text.parse_math"] = False  # a model's name is its owner's text
 warnings.filterwarnings("ignore", "IProgress not found")  # transformers, in a kernel
 
 # %% [markdown]
-# The models' answers come from the experiment `planted`. Change a setting, and this page computes
-# that study: the [manual](../manual/planted.md) lists them. Each row below is one list of examples,
-# a *context*, with the share of its queries that each of three classifiers got right.
+# ## A prompt with no words
+#
+# A task has $K$ classes in $d$ dimensions, with energy $F$. Its input $x$ becomes the embedding
+#
+# $$e(x) = \bar e + \ell\,\frac{Qx}{\sqrt{F/K + d}}.$$
+#
+# Here $\bar e$ is the mean of the model's token embeddings, and the length $\ell$ is their typical
+# distance from it. The columns of $Q$ are random and orthonormal, so angles and the stable rank are
+# kept. Everything else is real tokens, and the labels are letters dealt at random:
+#
+# ```text
+# [vector] -> B
+# [vector] -> F
+# ...
+# [vector] ->
+# ```
+#
+# One such list of examples is a *context*, and serves several queries. The answers come from the
+# experiment `planted`. Change one of [its settings](../manual/planted.md), and this page computes
+# that study.
 
 # %%
 changed = (settings or {}) | ({"models": [model]} if model else {})
-if seed and "seed" not in changed:  # it also picks a study that is yours, or was run
-    reseeded = dict(PROFILES[profile]) | {"seed": seed}
-    earlier = load_results("planted", "recorded", reseeded, device, results)
-    if changed or earlier.records:
-        changed["seed"] = seed
+study = dict(PROFILES[profile]) | {"seed": seed} | changed
+if seed and not changed:  # a new seed alone starts no long run
+    earlier = load_results("planted", "recorded", study, device, results)
+    study["seed"] = seed if earlier.records else 0
 # The recorded profile computes nothing, so a study of your own only borrows from it.
 source = "paper" if changed and profile == "recorded" else profile
-overrides = dict(PROFILES[profile]) | changed
-run = load_results("planted", source, overrides, device, results)
+run = load_results("planted", source, study, device, results)
 
-# A model that cannot be fetched is left out, and the others are still shown.
 design, unfinished = run.settings, {unit.model for unit in run.missing}
-records = [record for record in run.records if record.unit.model not in unfinished]
-if not records:
-    raise InputError("No model is finished. Run `isotropy-icl run planted` first.")
-contexts = context_table(records)
+contexts = context_table([r for r in run.records if r.unit.model not in unfinished])
+if contexts.empty:
+    raise icl.InputError("No model is finished. Run `isotropy-icl run planted` first.")
 contexts["model"] = contexts["model"].map(short_names(design.models))
 models = list(contexts["model"].unique())
-contexts.drop(columns=["scale", "study"]).head(3)
+ranks, last = design.stable_ranks, len(design.patterns)
 
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-precisions = {record.unit.model: record.provenance["precision"] for record in records}
-n_prompts = design.n_contexts * design.queries_per_context
-sample = f"{n_prompts:,} prompts a point, from {plural(design.n_contexts, 'context')}"
-chapter.provenance(
-    ("Recorded results of " if source == "recorded" else "Results for these settings of ")
-    + listed(f"{literal(name)} in {precision}" for name, precision in precisions.items())
-    + f". Each cell has {plural(design.n_contexts, 'context')} with {design.queries_per_context} "
-    f"queries each, from seed {design.seed}."
-    + (f" **Not finished:** {listed(map(literal, sorted(unfinished)))}." if unfinished else "")
-)
-chapter.say(
-    f"There are $K = {len(design.patterns[0])}$ classes in $d = {design.dim}$ dimensions, with "
-    f"$\\lVert\\Lambda\\rVert_F^2/K = {design.signal:g}$ for every spectrum. The patterns of "
-    f"examples, numbered from 1, are {listed(design.patterns)}. As in appendix J.2, queries come "
-    f"from the {records[0].unit.n_queried} smallest classes."
-)
-
-# %% [markdown]
-# ## A prompt with no words
-#
-# An input $x \in \mathbb{R}^d$ becomes the embedding
-#
-# $$
-# e(x) = \bar e + s\,\rho\,\frac{Qx}{\sqrt{\lVert\Lambda\rVert_F^2/K + d}}.
-# $$
-#
-# Here $\bar e$ is the mean of the model's token embeddings, and $\rho$ their root-mean-square
-# distance from it. The columns of $Q$ are random and orthonormal, so angles and the stable rank are
-# kept. At scale $s = 1$, a planted vector is as far from the mean as a real token. The arrow, the
-# labels and the line break are real tokens. Labels are letters, dealt to the classes at random.
-
-# %%
-record = records[0]
-shown = seed % design.n_contexts
-episode = draw_episode(record.unit, shown)
-letters = [chr(ord("A") + letter) for letter in episode.letters]
-lines = [f"[vector {i + 1}] -> {letters[k]}" for i, k in enumerate(episode.labels)]
-print(*lines[:3], "...", lines[-1], "[query] ->", sep="\n")
-
-# %% [markdown]
-# This function is the whole method, for one query and a tokeniser like GPT-2's. The experiment
-# computes the same logits, but reads each context once for all its queries. Set `replay` to run it.
-
-
-# %%
-@torch.no_grad()
-def ask(network, tokenizer, query):
-    table = network.get_input_embeddings().weight[: len(tokenizer)]
-    mean = table.mean(dim=0)
-    spread = (table - mean).square().sum(dim=1).mean().sqrt().item()
-    embedding = draw_embedding(record.unit, shown, len(mean), spread)  # [d, width]
-
-    def tokens(text):
-        return tokenizer.encode(text, add_special_tokens=False)
-
-    def line(x, text):
-        return [mean + mean.new_tensor(x[None] @ embedding), table[tokens(text)]]
-
-    parts = [table[tokens("\n")]]
-    for x, k in zip(episode.examples, episode.labels, strict=True):
-        parts += line(x, f" -> {letters[k]}\n")
-    prompt = torch.cat(parts + line(query, " ->"))
-    logits = network(inputs_embeds=prompt[None]).logits[0, -1]
-    return max(letters, key=lambda letter: logits[tokens(f" {letter}")[-1]].item())
-
-
-answer = {
-    "right": letters[episode.answers[0]],
-    "on record": letters[record.data["predicted"][shown][0]],
-}
-if replay:
-    from isotropy_icl.language.pretrained import load_config, load_model, load_tokenizer
-
-    name = record.unit.model
-    network = load_model(name, load_config(name), "float32", chapter.device)
-    answer["replayed"] = ask(network, load_tokenizer(name), episode.queries[0])
-answer
-
-# %% [markdown]
-# ## Does stable rank raise accuracy?
-#
-# > **Theorem 5**, in short. With balanced prompts, the bound on the error falls as the stable rank
-# > $\mathrm{sr}(\Lambda)$ rises.
-#
-# We use appendix J.1's *spiked* spectrum, one large singular value above equal small ones, and
-# change its stable rank at a fixed Frobenius norm. Two simple classifiers get the very same tasks:
-# linear attention with $W = I$, which the theorems describe, and the nearest class mean.
-#
-# Queries behind one context share their luck, so the context is the unit of every interval.
-
-# %%
-simple = {"linear_attention": "linear attention", "nearest_mean": "nearest mean"}
-everyone = [*models, *simple.values()]
-cell = ["spectrum", "stable_rank", "pattern", "scale"]
-by_model = contexts.pivot(index=[*cell, "context"], columns="model")["language_model"]
-by_rule = contexts.groupby([*cell, "context"])[list(simple)].first()
-scores = by_model.join(by_rule.rename(columns=simple))
-ranks, patterns = design.stable_ranks, range(1, len(design.patterns) + 1)
+cell = ["spectrum", "stable_rank", "pattern", "scale", "context"]
+scores = contexts.pivot(index=cell, columns="model", values="language_model")
+scores["linear attention"] = contexts.groupby(cell)["linear_attention"].first()
 
 
 def outcomes(who, stable_rank, pattern=1, spectrum="spiked", scale=design.scale):
@@ -183,92 +95,171 @@ def outcomes(who, stable_rank, pattern=1, spectrum="spiked", scale=design.scale)
     return rows[np.atleast_1d(who)].to_numpy().mean(axis=1)
 
 
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+n_contexts, n_queries = design.n_contexts, design.queries_per_context
+sample = f"{n_contexts * n_queries:,} prompts a point, from {plural(n_contexts, 'context')}"
+chapter.provenance(
+    f"{'Recorded results' if source == 'recorded' else 'Results for these settings'} of "
+    f"{listed(map(literal, models))}, in {listed(run.table['precision'].unique())}, with the "
+    f"study's seed {design.seed}."
+    + (f" **Not finished:** {listed(map(literal, sorted(unfinished)))}." if unfinished else "")
+)
+chapter.say(
+    f"Here $K = {len(design.patterns[0])}$, $d = {design.dim}$ and $F/K = {design.signal:g}$. The "
+    f"classes' numbers of examples are {design.patterns[0]} in pattern 1 and "
+    f"{design.patterns[-1]} in pattern {last}. Queries come from the "
+    f"{run.records[0].unit.n_queried} smallest classes."
+)
+even_first, even_last = (len(set(design.patterns[i])) == 1 for i in (0, -1))
+span = f"from stable rank {ranks[0]:g} to {ranks[-1]:g}"
+
+# %% [markdown]
+# ## Does stable rank raise accuracy?
+#
+# [Theorem 5](theorem_5.ipynb) bounds the error on balanced prompts, and its bound falls as the stable
+# rank rises. So we raise the stable rank of a spiked spectrum, and keep its energy fixed. Linear
+# attention with $W = I$ gets the very same tasks.
+#
+# Each context keeps its rotations, noise, order and letters at every rank. Subtracting context by
+# context therefore removes much of the luck. As a control, we shuffle the ranks within each context,
+# which should leave no gain.
+
+
+# %%
 def accuracy(classifier, **where):
     size = design.queries_per_context
     return Estimate.share(size * outcomes(classifier, **where), size)
 
 
-grid = {"classifier": everyone, "pattern": patterns, "stable_rank": ranks}
-by_rank = chapter.sweep(accuracy, **grid)
-balanced = by_rank[by_rank["pattern"] == 1]
-balanced.pivot(index="classifier", columns="stable_rank", values="accuracy").round(2)
+def gain(classifier, seed):
+    """From the lowest stable rank to the highest."""
+    planted = np.array([outcomes(classifier, rank) for rank in ranks])
+    shuffled = np.random.default_rng(seed).permuted(planted, axis=0)
+    return {
+        "gain": Estimate.mean(planted[-1] - planted[0]),
+        "shuffled": Estimate.mean(shuffled[-1] - shuffled[0]),
+    }
+
+
+everyone = [*models, "linear attention"]
+by_rank = chapter.sweep(accuracy, classifier=everyone, stable_rank=ranks)
+gains = chapter.sweep(gain, classifier=models)
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-figure, panels = plots.panels(len(everyone), columns=3, height=2.5, sharey=True)
-for axes, (classifier, rows) in zip(panels, by_rank.groupby("classifier", sort=False), strict=True):
-    plots.curves(axes, rows, "stable_rank", "accuracy", by="pattern", label="pattern {}")
-    axes.axhline(1 / len(letters), color=plots.GREY, linestyle=":", gid="guide")
-    plots.log_x(axes, ranks)
-    axes.set(title=classifier, xlabel="stable rank", ylabel="accuracy", ylim=(0, 1.02))
-panels[-1].legend(loc="center right")
+figure, axes = plots.panels(height=3.6)
+plots.curves(axes, by_rank, "stable_rank", "accuracy", by="classifier")
+axes.axhline(1 / len(design.patterns[0]), color=plots.GREY, linestyle=":", gid="guide")
+plots.log_x(axes, ranks)
+axes.set(xlabel="planted stable rank", ylabel="accuracy", ylim=(0, 1.02))
+axes.legend(loc="lower right", bbox_to_anchor=(1, 0.15))
 chapter.figure(
     figure,
     "planted-accuracy",
-    caption=f"Accuracy on planted tasks with a spiked spectrum: {sample}, with 95% bands. "
-    "Every panel has the same tasks. The dotted line is guessing.",
-    alt="Accuracy against stable rank for each pattern, in a panel for each classifier.",
+    caption=f"Accuracy under pattern 1: {sample}, with 95% bands. The dotted line is guessing.",
+    alt="Accuracy against the planted stable rank, for each model and for linear attention.",
     data=by_rank,
 )
 
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+def gains_are_positive(column):
+    return at_least(Estimate.read(gains, column), 0, "the gain in accuracy")
+
+
+chapter.claim(
+    "rank-causes-accuracy",
+    "This book",
+    "Planting the highest stable rank instead of the lowest raises every language model's accuracy.",
+    check=gains_are_positive("gain") if even_first else None,
+    evidence=f"We went {span}, with {sample}.",
+    control=("the ranks shuffled within each context", gains_are_positive("shuffled")),
+)
+dips = [
+    f"{literal(name)} changes by {step:+.3f} from stable rank {low:g} to {high:g}"
+    for name in models
+    for low, high in pairwise(ranks)
+    if (step := Estimate.mean(outcomes(name, high) - outcomes(name, low))).value < 0
+]
+if dips:
+    chapter.say(f"Not every step is a gain. With a 95% interval, the accuracy of {listed(dips)}.")
+
 # %% [markdown]
-# Context number $i$ has the same rotations, noise, order and letters in every cell. Subtracting
-# context by context therefore removes much of the luck, and leaves the effect of the spectrum.
+# ## Is stable rank all that matters?
+#
+# A flat spectrum can match a spiked one in both stable rank and energy, and yet be
+# [harder for linear attention](theorem_5.ipynb). If a language model also tells them apart, then the
+# cause is the geometry, and stable rank is only one summary of it.
 
 
 # %%
-def gain(classifier, stable_rank):
-    """Balanced accuracy, less that at the lowest stable rank."""
-    here, lowest = outcomes(classifier, stable_rank), outcomes(classifier, ranks[0])
-    return Estimate.mean(here - lowest)
+def lead(classifier, stable_rank):
+    """Accuracy with a spiked spectrum, less that with a flat one."""
+    flat = outcomes(classifier, stable_rank, spectrum="flat")
+    return Estimate.mean(outcomes(classifier, stable_rank) - flat)
 
 
-gains = chapter.sweep(gain, classifier=everyone, stable_rank=ranks)
-at_top = gains[gains["stable_rank"] == ranks[-1]].set_index("classifier")
-at_top[["gain", "gain_low", "gain_high"]].round(2)
+with_flat = list(contexts.loc[contexts["spectrum"] == "flat", "model"].unique())
+shared_ranks = sorted(set(ranks) & set(design.flat_ranks))
+leads = chapter.sweep(lead, classifier=with_flat, stable_rank=shared_ranks[:1])
+by_shape = {
+    name: chapter.sweep(accuracy, classifier=with_flat, spectrum=[name], stable_rank=at)
+    for name, at in [("spiked", ranks), ("flat", design.flat_ranks)]
+}
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-# The claims need a balanced first pattern and, for imbalance, a last one that is not.
-even_first, even_last = (len(set(design.patterns[i])) == 1 for i in (0, -1))
-comparable = even_first and not even_last
-span = f"from stable rank {ranks[0]:g} to {ranks[-1]:g}"
-gained = Estimate.read(gains, "gain", "classifier", "stable_rank")[: len(models)]
+if with_flat:
+    figure, axes = plots.panels(height=3.4)
+    for (shape, rows), line in zip(by_shape.items(), ["-", "--"], strict=True):
+        label = f"{{}}, {shape}"
+        plots.curves(axes, rows, "stable_rank", "accuracy", "classifier", label, linestyle=line)
+    axes.set(xlabel="planted stable rank", ylabel="accuracy", ylim=(0, 1.02))
+    axes.legend(loc="lower right", handlelength=3)
+    chapter.figure(
+        figure,
+        "planted-shapes",
+        caption=f"Accuracy under pattern 1, with 95% bands. The flat spectra ran on "
+        f"{len(with_flat)} of the {plural(len(models), 'model')}.",
+        alt="Accuracy against stable rank, for spiked and for flat spectra.",
+        data=by_shape,
+    )
+
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+check, evidence = None, "This run has no flat spectrum with the stable rank of a spiked one."
+if len(leads):
+    check = at_least(Estimate.read(leads, "lead"), 0, "the spiked spectrum's lead")
+    evidence = f"We compared them at stable rank {shared_ranks[0]:g}, with {sample}."
 chapter.claim(
-    "rank-causes-accuracy",
-    "Theorem 5, as a cause in language models",
-    "With all else fixed, raising the stable rank raises each model's accuracy on balanced prompts.",
-    check=rises(gained) if even_first else None,
-    evidence=f"The gain {span} is "
-    + listed(f"{gained[i, -1]:.2f} for {literal(name)}" for i, name in enumerate(models))
-    + ".",
-    control=("the rival claim that a larger top singular value helps", falls(gained)),
+    "shape-matters-to-models",
+    "This book",
+    "At equal stable rank, language models find a flat spectrum harder than a spiked one.",
+    check=check,
+    evidence=evidence,
 )
+if check is not None and check.passed:
+    chapter.say(
+        f"So **geometry is a cause** of accuracy, and stable rank does not capture all of it. Shape "
+        f"alone moves accuracy by about {leads['lead'].mean():.2f}, where going {span} moves the "
+        f"models' mean by {gains['gain'].mean():.2f}."
+    )
 
 # %% [markdown]
 # ## Does stable rank soften imbalance?
 #
-# > **Theorem 6**, in short. With imbalanced prompts, the stable rank is multiplied by
-# > $\psi_{k,k^*} = S_{k^*}/\sqrt{S_k^2 + S_{k^*}^2}$, which is small when the query's class is rare.
-#
-# So imbalance should hurt, and appendix I.1 expects a high stable rank to act as a buffer. That can
-# be measured in two ways, which need not agree. The *gap*, which Table 3 uses, is the accuracy under
-# the first pattern less that under the last. The *retained share* is the last over the first. A
-# classifier that guesses has no gap and retains everything, so read both beside the accuracy itself.
-#
-# These effects are differences of differences, and noisier than the last. We show each model, and
-# judge their mean.
+# [Theorem 6](theorem_6.ipynb) suggests that imbalance hurts the small classes, and that a high stable
+# rank is a buffer. As there, we compare the last pattern with the first by both the gap and the
+# retained share. Changes in these are noisy, so we judge the buffer on the mean of the models.
 
 # %%
-groups = {name: [name] for name in everyone} | {"mean of the models": models}
+groups = {name: [name] for name in models} | {"mean of the models": models}
 
 
 def costs(classifier, stable_rank):
     """Each context's part in the gap and in the retained share."""
-    first = outcomes(groups[classifier], stable_rank, patterns[0])
-    last = outcomes(groups[classifier], stable_rank, patterns[-1])
+    first, final = (outcomes(groups[classifier], stable_rank, n) for n in (1, last))
     whole = first.mean() or np.nan  # a share of nothing is undefined
-    share = last.mean() / whole
+    share = final.mean() / whole
     # To first order, a ratio of two means is the mean of these.
-    return {"gap": first - last, "retained": share + (last - share * first) / whole}
+    return {"gap": first - final, "retained": share + (final - share * first) / whole}
 
 
 def imbalance(classifier, stable_rank):
@@ -278,254 +269,86 @@ def imbalance(classifier, stable_rank):
 
 
 losses = chapter.sweep(imbalance, classifier=groups, stable_rank=ranks)
-at_top = losses[losses["stable_rank"] == ranks[-1]].set_index("classifier")
-at_top[["gap", "gap_change", "retained", "retained_change"]].round(2)
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-figure, panels = plots.panels(2, height=4.2)
-drawn = losses[losses["classifier"].isin(everyone)]
-for axes, measure, label in zip(
-    panels, ["gap", "retained"], ["gap in accuracy", "retained share"], strict=True
-):
-    plots.curves(axes, drawn, "stable_rank", measure, by="classifier")
+figure, panels = plots.panels(2, height=3.6)
+drawn = {name: losses[losses["classifier"] == name] for name in groups}
+labels = {"gap": "gap in accuracy", "retained": "retained share"}
+for axes, (measure, label) in zip(panels, labels.items(), strict=True):
+    for name in models:
+        axes.plot(ranks, drawn[name][measure], linewidth=0.9, label=name)
+    mean = Estimate.read(drawn["mean of the models"], measure)
+    plots.curve(axes, ranks, mean, "mean of the models", color="black", linewidth=2.2)
     plots.log_x(axes, ranks)
-    axes.set(xlabel="stable rank", ylabel=label)
-low, high = panels[0].get_ylim()
-panels[0].set_ylim(low, high + 0.45 * (high - low))
-panels[0].legend(loc="upper right")
+    axes.set(xlabel="planted stable rank", ylabel=label)
+panels[1].legend(loc="lower right")
 chapter.figure(
     figure,
     "planted-imbalance",
-    caption=f"What pattern {patterns[-1]} costs against pattern 1: {sample}, with paired 95% bands.",
-    alt="The gap and the retained share against stable rank, with a curve for each classifier.",
-    data=drawn,
+    caption=f"What pattern {last} costs against pattern 1. The mean, which is judged, has a 95% band.",
+    alt="The gap and the retained share against stable rank, for each model and for their mean.",
+    data=losses,
 )
 
-
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-def across_ranks(measure, classifier="mean of the models"):
-    return Estimate.read(losses, measure, "stable_rank", classifier=classifier)
-
-
-def quoted(estimate):
-    return f"{estimate:.2f}" if np.isfinite(estimate.value) else "undefined"
-
-
-def changes(measure):
-    return listed(f"{quoted(across_ranks(measure, x)[-1])} for {literal(x)}" for x in everyone)
-
-
-top_gaps = Estimate.read(losses, "gap", "classifier", "stable_rank")[: len(models), -1]
+comparable, top = even_first and not even_last, imbalance("mean of the models", ranks[-1])
+gaps = [imbalance(name, ranks[-1])["gap"] for name in models]
 chapter.claim(
     "imbalance-causes-errors",
-    "Theorem 6, as a cause in language models",
-    "With all else fixed, an imbalanced prompt lowers each model's accuracy on the small classes, "
-    "even at the highest stable rank.",
-    check=at_least(top_gaps, 0) if comparable else None,
-    evidence=f"At stable rank {ranks[-1]:g} the gap is {changes('gap')}.",
-    control=("the rival claim that counts do no harm", at_most(top_gaps, 0)),
+    "This book",
+    "Even at the highest planted stable rank, imbalance lowers each model's accuracy on small classes.",
+    check=at_least(gaps, 0, "the gap") if comparable else None,
+    evidence=f"We used {sample}.",
 )
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-narrowing, keeping = across_ranks("gap_change"), across_ranks("retained_change")
-chapter.claim(
-    "rank-narrows-gap",
-    "Theorem 6, the buffer as a gap",
-    "Raising the stable rank narrows the models' mean gap between balanced and imbalanced prompts.",
-    check=falls(narrowing) if comparable else None,
-    evidence=f"The mean gap changes by {quoted(narrowing[-1])} {span}. The change is "
-    f"{changes('gap_change')}.",
-    control=("the rival claim that the gap widens", rises(narrowing)),
-)
+keeping = at_least(top["retained_change"], 0, "the rise in the retained share")
 chapter.claim(
     "rank-raises-retained-share",
-    "Theorem 6, the buffer as a share",
-    "Raising the stable rank raises the share of their accuracy that the models keep under imbalance.",
-    check=rises(keeping) if comparable else None,
-    evidence=f"The retained share changes by {quoted(keeping[-1])} {span}. The change is "
-    f"{changes('retained_change')}.",
-    control=("the rival claim that the share falls", falls(keeping)),
-)
-
-# %% [markdown]
-# ## Is stable rank all that matters?
-#
-# A *flat* spectrum has $r$ equal singular values and then zeros, so its stable rank is $r$. It can
-# match a spiked spectrum in both stable rank and Frobenius norm. But its centres lie in only $r$
-# dimensions, where two of them can fall close together. Does a model tell the two spectra apart?
-
-# %%
-with_flat = list(contexts.loc[contexts["spectrum"] == "flat", "model"].unique())
-shared_ranks = sorted(set(ranks) & set(design.flat_ranks))
-by_shape = balanced.assign(spectrum="spiked")
-if with_flat:
-    flat = chapter.sweep(
-        accuracy,
-        classifier=[*with_flat, *simple.values()],
-        spectrum=["flat"],
-        stable_rank=design.flat_ranks,
-    )
-    spiked = by_shape[by_shape["classifier"].isin(flat["classifier"])]
-    by_shape = pd.concat([spiked, flat])
-
-
-def lead(classifier, stable_rank):
-    """Balanced accuracy with a spiked spectrum, less that with a flat one."""
-    on_flat = outcomes(classifier, stable_rank, spectrum="flat")
-    return Estimate.mean(outcomes(classifier, stable_rank) - on_flat)
-
-
-leads = chapter.sweep(lead, classifier=with_flat, stable_rank=shared_ranks)
-leads.iloc[:, :5].round(2)
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-shapes = by_shape.groupby("classifier", sort=False)
-figure, panels = plots.panels(len(shapes), height=2.5, sharey=True)
-for axes, (classifier, rows) in zip(panels, shapes, strict=True):
-    plots.curves(axes, rows, "stable_rank", "accuracy", by="spectrum")
-    axes.set(title=classifier, xlabel="stable rank", ylabel="accuracy", ylim=(0, 1.02))
-panels[-1].legend(loc="lower right")
-chapter.figure(
-    figure,
-    "planted-shapes",
-    caption=f"Balanced prompts, by the shape of the spectrum: {sample}, with 95% bands.",
-    alt="Accuracy against stable rank for each shape, in a panel for each classifier.",
-    data=by_shape.drop(columns="pattern"),
-)
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-check, evidence = None, "This run has no flat spectrum with the stable rank of a spiked one."
-if len(leads):
-    ahead = Estimate.read(leads, "lead", "classifier", "stable_rank")[:, 0]
-    check = at_least(ahead, 1e-9)
-    evidence = (
-        f"At stable rank {shared_ranks[0]:g}, the spiked spectrum leads by "
-        + listed(f"{ahead[i]:.2f} for {literal(name)}" for i, name in enumerate(with_flat))
-        + ". The theorems are upper bounds, and allow this."
-    )
-chapter.claim(
-    "shape-matters-to-models",
     "This book",
-    "At the same low stable rank, language models find a flat spectrum harder than a spiked one.",
-    check=check,
-    evidence=evidence,
+    "A higher planted stable rank raises the share of accuracy that models retain under imbalance.",
+    check=keeping if comparable else None,
+    evidence=f"We followed the mean of {plural(len(models), 'model')} {span}.",
 )
-
-# %% [markdown]
-# ## How much does the scale matter?
-#
-# The scale $s$ is our choice, and no model was trained on such vectors. A model that does badly
-# here may only want them louder or softer. So a side study changes $s$, on balanced prompts at the
-# two extreme stable ranks. It has fewer contexts. The simple classifiers ignore the scale.
-
-# %%
-scales = sorted({design.scale, *design.other_scales})
-n_few = min(design.n_scale_contexts, design.n_contexts)
-
-
-def at_scale(classifier, scale):
-    low = outcomes(groups[classifier], ranks[0], scale=scale)[:n_few]
-    high = outcomes(groups[classifier], ranks[-1], scale=scale)[:n_few]
-    size = design.queries_per_context * len(groups[classifier])
-    return {
-        "accuracy": Estimate.share(size * high, size),
-        "gain": Estimate.mean(high - low),
-    }
-
-
-judged = [*models, "mean of the models"]
-by_scale = chapter.sweep(at_scale, classifier=judged, scale=scales)
-by_scale.pivot(index="classifier", columns="scale", values="accuracy").round(2)
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-figure, panels = plots.panels(2, height=3.4)
-drawn = by_scale[by_scale["classifier"].isin(models)]
-labels = {"accuracy": f"accuracy at stable rank {ranks[-1]:g}", "gain": f"gain {span}"}
-for axes, (measure, label) in zip(panels, labels.items(), strict=True):
-    plots.curves(axes, drawn, "scale", measure, by="classifier")
-    plots.log_x(axes, scales)
-    axes.set(xlabel="scale s", ylabel=label)
-panels[0].set_ylim(0, 1.02)
-panels[0].legend()
-panels[1].axhline(0, color=plots.GREY, linestyle=":", gid="guide")
-chapter.figure(
-    figure,
-    "planted-scale",
-    caption=f"The side study: balanced prompts, {n_few * design.queries_per_context:,} a point "
-    f"from {plural(n_few, 'context')}, with 95% bands.",
-    alt="Accuracy, and its gain from stable rank, against the scale, with a curve for each model.",
-    data=drawn,
-)
-
-# %% tags=["hide-input"] jupyter={"source_hidden": true}
-extremes = by_scale.groupby("classifier")["accuracy"].agg(["min", "max"]).loc[models]
-chapter.say(
-    f"Across these scales, accuracy at stable rank {ranks[-1]:g} runs "
-    + listed(f"from {a:.2f} to {b:.2f} for {literal(name)}" for name, a, b in extremes.to_records())
-    + "."
-)
-mean_gain = Estimate.read(by_scale, "gain", "scale", classifier="mean of the models")
-chapter.claim(
-    "gain-at-every-scale",
-    "This book",
-    f"The models' mean gain {span} is positive at every scale that was tried.",
-    check=at_least(mean_gain, 1e-9) if len(ranks) > 1 else None,
-    evidence="It is "
-    + listed(f"{mean_gain[i]:.2f} at scale {scale:g}" for i, scale in enumerate(scales))
-    + ".",
-)
+if comparable and np.isfinite(top["gap_change"].stderr):
+    detectable = (1.96 + 0.84) * top["gap_change"].stderr  # the 5% level, and 80% power
+    chapter.say(
+        f"Over the same range, the mean gap changes by {top['gap_change']:+.2f}. A test at the 5% "
+        f"level would find a true change of {detectable:.2f} four times in five."
+    )
 
 # %% [markdown]
 # ## What this does not show
 #
 # Planted vectors tell us what geometry *can* do to a model. They do not tell us how much it explains
-# for real words, whose stable ranks span a narrower range, and whose labels mean something. They lie
-# in a random subspace, where a model's own features do not. And a ranking of the models holds only at
-# the scale at which it was measured.
+# for real words, whose labels mean something. They also lie in a random subspace, where a model's
+# own features do not. And the length $\ell$ is our choice, so these results do not rank the models.
 #
 # ## Exercises
 #
 # **Exercise 1.** The sets of words in the last chapter have stable ranks of about 2 to 4. How much
-# accuracy would that range alone be worth here, on balanced prompts?
+# accuracy is that range alone worth here?
 
 # %% tags=["solution"] jupyter={"source_hidden": true}
 start, end = (min(ranks, key=lambda rank: abs(rank - wanted)) for wanted in (2, 4))
 worth = Estimate.mean(outcomes(models, end) - outcomes(models, start))
+whole = Estimate.mean(outcomes(models, ranks[-1]) - outcomes(models, ranks[0]))
 chapter.solution(
     f"From stable rank {start:g} to {end:g}, the models' mean accuracy changes by {worth:.3f}. "
-    f"The whole range gives {gain(models, ranks[-1]):.3f}. A study of words sees only the former."
+    f"The whole range gives {whole:.3f}. A study of words sees only the former."
 )
 
 # %% [markdown]
-# **Exercise 2.** Where do the wrong answers go under the last pattern? `run.table` counts those
-# that name a class too large to be queried. Compare with the first pattern.
+# **Exercise 2.** A side study multiplies $\ell$ by a `scale`, on fewer contexts. Does the gain from
+# stable rank survive?
+
 
 # %% tags=["solution"] jupyter={"source_hidden": true}
-main = run.table.query("study == 'main' and spectrum == 'spiked' and model not in @unfinished")
-totals = main.groupby("pattern")[["n_wrong_to_majority", "n_wrong"]].sum()
-chapter.solution(
-    "Over all models and stable ranks, those classes get "
-    + listed(
-        f"{to:,} of {of:,} wrong answers under pattern {p}" for p, to, of in totals.to_records()
+def at_scale(scale):
+    n_few = design.n_scale_contexts  # the same contexts at every scale
+    low, high = (outcomes(models, rank, scale=scale)[:n_few] for rank in (ranks[0], ranks[-1]))
+    return (
+        f"- At scale {scale:g}, the models' mean gains {Estimate.mean(high - low):.2f} and reaches "
+        f"{Estimate.mean(high):.2f}, over {plural(len(high), 'context')}."
     )
-    + ". Theorem 6 expects errors to drift towards the classes with many examples."
-)
 
-# %% [markdown]
-# **Exercise 3.** Linear attention sums each class's examples, which favours large classes. Let it
-# average them instead, on the same contexts, at the highest stable rank and under the last pattern.
 
-# %% tags=["solution"] jupyter={"source_hidden": true}
-last_cell = {"stable_rank": ranks[-1], "pattern": patterns[-1]}
-counts = sorted(design.patterns[-1], reverse=True)
-unit = record.unit.model_copy(update=last_cell | {"counts": counts})
-right = []
-for task in (draw_episode(unit, index) for index in range(design.n_contexts)):
-    means = np.array([task.examples[task.labels == k].mean(axis=0) for k in range(len(counts))])
-    right.append(np.sum((task.queries @ means.T).argmax(axis=1) == task.answers))
-chapter.solution(
-    f"Averaging scores {Estimate.share(right, design.queries_per_context):.2f}, and summing "
-    f"{accuracy('linear attention', **last_cell):.2f}. On the same prompts the models score "
-    + listed(f"{accuracy(name, **last_cell).value:.2f}" for name in models)
-    + "."
-)
+chapter.solution("\n".join(map(at_scale, sorted({design.scale, *design.other_scales}))))

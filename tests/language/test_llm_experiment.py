@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from scipy.stats import sem
 from typer.testing import CliRunner
 
 import isotropy_icl as icl
@@ -19,7 +20,7 @@ from isotropy_icl._values import parse_assignments, read_value
 from isotropy_icl.cli import runs
 from isotropy_icl.experiments import load_results
 from isotropy_icl.experiments.llm import experiment as llm
-from isotropy_icl.experiments.llm import inputs
+from isotropy_icl.experiments.llm import inputs, prompt_table
 from isotropy_icl.experiments.llm import settings as llm_design
 from isotropy_icl.experiments.llm import tables as llm_tables
 from isotropy_icl.experiments.llm.experiment import EXPERIMENT
@@ -38,6 +39,10 @@ CONTEXT = PlainContext(torch.device("cpu"), WORDS)
 
 def plan(profile="recorded", **overrides):
     return Plan.of(EXPERIMENT, profile, overrides, Store.at())
+
+
+def grams_of(records):
+    return {each.unit.model: np.array(each.data["gram"]) for each in records if "gram" in each.data}
 
 
 @pytest.fixture(scope="module")
@@ -100,10 +105,10 @@ def test_the_shipped_records_are_units_of_the_recorded_design():
     records = recorded.results().records
     sample = [record.unit.model for record in EXPERIMENT.verify_sample(records)]
     assert Counter(sample) == dict.fromkeys(llm_design.RECORDED_MODELS, 2)
-    grams = llm_tables.centres(records)
+    grams = grams_of(records)
     assert set(grams) == {*llm_design.RECORDED_MODELS, *llm_design.REDUCED.models}
     for record in [each for each in records if each.unit.subset in (0, 99)]:
-        chosen = llm._choose_subset(record.unit, record.inputs, grams[record.unit.model].to_numpy())
+        chosen = llm._choose_subset(record.unit, record.inputs, grams[record.unit.model])
         assert chosen["classes"] == record.data["classes"]
         words = llm._labelled(record.unit, record.inputs, chosen["classes"])
         answers = [k for each in llm.sample_contexts(record.unit, words, 3) for k in each.answers]
@@ -189,8 +194,8 @@ def test_the_first_token_pools_as_the_embedding_table_says(study, tiny):
     centres = np.array(
         [table[[encode(w)[0] for w in own]].mean(0).numpy() for own in WORDS.values()]
     )
-    found = llm_tables.pooled_centres(study[0].records)[tiny(), "first token"]
-    np.testing.assert_allclose(found, geometry.gram_matrix(centres), atol=0.005)
+    (pooled,) = (each.data["pooled"] for each in study[0].records if "pooled" in each.data)
+    np.testing.assert_allclose(pooled["first token"], geometry.gram_matrix(centres), atol=0.005)
 
 
 def test_the_tables_say_what_the_public_scorer_says(study, tiny):
@@ -199,27 +204,29 @@ def test_the_tables_say_what_the_public_scorer_says(study, tiny):
     words = {label: WORDS[label] for label in record.data["classes"]}
     names, labels = np.array(list(words)), [f" {label}" for label in words]
     scorer, rows, priors = icl.LabelScorer(tiny(), "bfloat16"), [], []
+    n_to_majority = 0
     for context in llm.sample_contexts(record.unit, words, pattern=2):
         shown = Counter(line.split()[-1] for line in context.text.splitlines())
         predicted = names[scorer.predict(context.text, context.queries, labels)]
         scores = scorer.score(context.text, [*context.queries, "N/A ->"], labels)
         corrected = names[(scores[:-1] - scores[-1]).argmax(axis=1)]
         priors.append(torch.tensor(scores[-1]).softmax(0))
-        for row in zip(names[context.answers], predicted, corrected, strict=True):
-            rows.append([*row, *(shown[label] for label in row)])
+        texts = [context.text + query for query in context.queries]
+        rows += map(list, zip(names[context.answers], predicted, corrected, texts, strict=True))
+        n_to_majority += sum(shown[label] > 1 for label in predicted)
 
-    found = llm_tables.prompt_table(records).query("subset == 1 and pattern == 2")
-    columns = ["answer", "predicted", "corrected"]
-    assert found[columns + [f"{name}_count" for name in columns]].to_numpy().tolist() == rows
+    found = prompt_table(record).query("pattern == 2")
+    assert found[["answer", "predicted", "corrected", "prompt"]].to_numpy().tolist() == rows
     prior = np.divide(record.data["patterns"][1]["prior"], 1000)
     np.testing.assert_allclose(prior, np.stack(priors), atol=0.02)
     summed = study[0].table.query("subset == 1 and pattern == 2").iloc[0]
     assert (summed.n_prompts, summed.n_contexts, summed.counts) == (23, 5, "5 2 1 1")
     assert summed.accuracy == np.mean([row[0] == row[1] for row in rows])
     assert summed.corrected_accuracy == np.mean([row[0] == row[2] for row in rows])
-    assert summed.n_wrong_to_majority == sum(row[4] > 1 for row in rows)
+    assert summed.n_wrong_to_majority == n_to_majority
 
-    gram = llm_tables.centres(records)[tiny()].loc[names, names].to_numpy()
+    members = [list(WORDS).index(name) for name in names]
+    gram = grams_of(records)[tiny()][np.ix_(members, members)]
     centred = gram - gram.mean(axis=0) - gram.mean(axis=1)[:, None] + gram.mean()
     assert summed.stable_rank == pytest.approx(centred.trace() / np.linalg.norm(centred, 2))
 
@@ -230,19 +237,21 @@ def test_gaps_pair_the_patterns_of_one_subset(study):
     assert llm_tables.gap_table(table)["gap"].tolist() == (wide[1] - wide[2]).tolist()
 
 
+def test_the_error_of_an_accuracy_is_that_of_its_contexts_means(study):
+    record = next(each for each in study[0].records if each.unit.subset == 0)
+    unit = record.unit.model_copy(update={"n_prompts": 20})
+    outcomes = {name: values[:20] for name, values in record.data["patterns"][0].items()}
+    cut = dataclasses.replace(record, unit=unit, data={**record.data, "patterns": [outcomes]})
+    means = np.equal(outcomes["answer"], outcomes["predicted"]).reshape(4, 5).mean(axis=1)
+    assert EXPERIMENT.table([cut])["accuracy_se"].item() == pytest.approx(sem(means), abs=1e-5)
+
+
 def test_the_checks_repeat_the_first_prompts_or_draw_fresh_contexts(study):
-    records = study[0].records
-    exact = llm_tables.prompt_table(records, "float32")
-    paired = exact.merge(llm_tables.prompt_table(records), on=["subset", "pattern", "prompt"])
-    assert len(paired) == 6
-    assert (paired["answer_x"] == paired["answer_y"]).all()
-    assert llm_tables.prompt_table(records, "fresh_context")["context"].tolist() == [0, 1, 2] * 2
-    counted = llm_tables.check_table(records).query("check == 'float32'")
-    assert counted["n_right"].sum() == (paired["predicted_y"] == paired["answer_y"]).sum()
-    assert counted["n_same"].sum() == (paired["predicted_x"] == paired["predicted_y"]).sum()
-    letters = next(each for each in records if each.unit.check == "letters")
-    words = llm._labelled(letters.unit, WORDS, letters.data["classes"])
-    assert set(llm.sample_contexts(letters.unit, words, 1)[0].text.split()[2::3]) == set("ABCD")
+    found = {r.unit.check: prompt_table(r) for r in study[0].records if r.unit.subset == 0}
+    first = found[None].groupby("pattern").head(3)
+    assert found["float32"]["prompt"].tolist() == first["prompt"].tolist()
+    assert found["fresh_context"]["prompt"].str.rpartition("\n")[0].nunique() == 6
+    assert set(found["letters"]["prompt"][0].split()[2::3]) == set("ABCD")
 
 
 def test_an_interrupted_unit_resumes_to_the_same_record(study, monkeypatch):
@@ -328,7 +337,6 @@ def test_no_records_give_empty_tables():
     table = EXPERIMENT.table([])
     assert {"model", "subset", "pattern", "stable_rank", "n_prompts", "accuracy"} <= set(table)
     assert llm_tables.trend_table(llm_tables.gap_table(table), "gap").empty
-    assert llm_tables.prompt_table([]).empty
 
 
 def test_the_manuals_table_fits_its_command_which_ends_as_the_manual_says(tmp_path, monkeypatch):

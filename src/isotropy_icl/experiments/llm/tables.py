@@ -8,31 +8,26 @@ A record holds, for each pattern, classes as indices into its ``classes``:
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
+from scipy import special, stats
 
-from isotropy_icl._checks import Array
 from isotropy_icl.experiments.llm.settings import LlmUnit
-from isotropy_icl.language.geometry import Subsets
-from isotropy_icl.language.trends import Trend, mean_and_error, trend
 from isotropy_icl.runs.experiment import Record
+from isotropy_icl.stats import Estimate
 
 Records = Sequence[Record[LlmUnit]]
 
-_LABELLED = ("answer", "predicted", "corrected")
+_CHOICES = ("answer", "predicted", "corrected")
 _ACCURACY_COLUMNS = [
     *("model", "subset", "pattern", "stable_rank", "n_prompts", "accuracy", "accuracy_se"),
     *("corrected_accuracy", "n_wrong", "n_wrong_to_majority", "frobenius_norm", "classes"),
     *("counts", "n_contexts", "dtype"),
 ]
-_CHECK_COLUMNS = [
-    *("model", "check", "subset", "pattern", "n_prompts", "n_right", "n_right_again", "n_same")
-]
-_TREND_COLUMNS = ["model", "pattern", "n_subsets", "mean", *Trend._fields]
 
 
 def short_name(model: str) -> str:
@@ -49,149 +44,87 @@ def short_names(models: Iterable[str]) -> dict[str, str]:
     return names if len(set(names.values())) == len(names) else {model: model for model in names}
 
 
-def _patterns(
-    records: Records, check: str | None
-) -> Iterator[tuple[Record[LlmUnit], int, dict[str, Any]]]:
-    """Each pattern of each record: its lists as arrays, with ``context`` and each class's rank."""
-    for record in records:
-        if record.unit.check == check:
-            for number, lists in enumerate(record.data.get("patterns", []), start=1):
-                found = {name: np.array(values) for name, values in lists.items()}
-                found["context"] = (
-                    np.arange(len(found["answer"])) // record.unit.queries_per_context
-                )
-                found["rank"] = found["order"].argsort(axis=1)
-                yield record, number, found
-
-
-def accuracy_table(records: Records, check: str | None = None) -> pd.DataFrame:
+def accuracy_table(records: Records) -> pd.DataFrame:
     """One row a model, subset and pattern. Majority labels are those that are never queried."""
-    rows = []
-    for record, number, found in _patterns(records, check):
-        unit, data = record.unit, record.data
-        right = found["predicted"] == found["answer"]
-        rank = found["rank"][found["context"], found["predicted"]]
-        accuracy, error = mean_and_error(right, found["context"])
-        rows.append(
-            {
-                "model": unit.model,
-                "subset": unit.subset,
-                "pattern": number,
-                "stable_rank": data["stable_rank"],
-                "n_prompts": len(right),
-                "accuracy": accuracy,
-                "accuracy_se": round(error, 5),
-                "corrected_accuracy": np.mean(found["corrected"] == found["answer"]),
-                "n_wrong": np.sum(~right),
-                "n_wrong_to_majority": np.sum(rank < unit.n_classes - unit.n_queried),
-                "frobenius_norm": data["frobenius_norm"],
-                "classes": "|".join(data["classes"]),
-                "counts": " ".join(map(str, unit.patterns[number - 1])),
-                "n_contexts": unit.n_contexts,
-                "dtype": record.provenance["precision"],
-            }
-        )
+    rows = [
+        _accuracy_row(record, pattern, outcomes)
+        for record in records
+        if not record.unit.check
+        for pattern, outcomes in enumerate(record.data.get("patterns", []), start=1)
+    ]
     return pd.DataFrame(rows, columns=_ACCURACY_COLUMNS)
 
 
-def prompt_table(records: Records, check: str | None = None) -> pd.DataFrame:
-    """One row a prompt. Each of ``answer``, ``predicted`` and ``corrected`` is a label, with its
-    ``_count`` of demonstrations and its ``_rank`` in the pattern, 0 for the largest."""
-    codes = _label_codes(records)
-    parts = []
-    for record, number, found in _patterns(records, check):
-        context, counts = found["context"], np.array(record.unit.patterns[number - 1])
-        labels = np.array([codes[label] for label in record.data["classes"]])
-        part = {"prompt": np.arange(len(context)), "context": context}
-        for name in _LABELLED:
-            rank = found["rank"][context, found[name]]
-            part |= {name: labels[found[name]], f"{name}_count": counts[rank], f"{name}_rank": rank}
-        parts.append((record.unit, number, part))
-    return _stack(parts, codes)
+def _accuracy_row(
+    record: Record[LlmUnit], pattern: int, outcomes: dict[str, list[Any]]
+) -> dict[str, Any]:
+    unit, data = record.unit, record.data
+    answer, predicted, corrected = (np.array(outcomes[name]) for name in _CHOICES)
+    right, context = predicted == answer, np.arange(len(answer)) // unit.queries_per_context
+    accuracy = Estimate.share(np.bincount(context, right), np.bincount(context))
+    place = np.argsort(outcomes["order"], axis=1)[context, predicted]
+    return {
+        "model": unit.model,
+        "subset": unit.subset,
+        "pattern": pattern,
+        "stable_rank": data["stable_rank"],
+        "n_prompts": len(right),
+        "accuracy": float(accuracy.value),
+        "accuracy_se": round(float(accuracy.stderr), 5) if unit.n_contexts > 1 else np.nan,
+        "corrected_accuracy": np.mean(corrected == answer),
+        "n_wrong": np.sum(~right),
+        "n_wrong_to_majority": np.sum(place < unit.n_classes - unit.n_queried),
+        "frobenius_norm": data["frobenius_norm"],
+        "classes": "|".join(data["classes"]),
+        "counts": " ".join(map(str, unit.patterns[pattern - 1])),
+        "n_contexts": unit.n_contexts,
+        "dtype": record.provenance["precision"],
+    }
 
 
-def check_table(records: Records) -> pd.DataFrame:
-    """One row a repeated model, subset and pattern, on as many prompts as the check asked.
+def prompt_table(record: Record[LlmUnit]) -> pd.DataFrame:
+    """The prompts behind one record of a subset, one row each.
 
-    Of ``n_prompts``, ``n_right`` were right in the run and ``n_right_again`` in the check, and
-    ``n_same`` got one answer in both.
+    ``pattern`` counts from 1, and ``prompt`` is the text, before any chat template. Three columns
+    hold labels: the right ``answer``, the one ``predicted``, and the one ``corrected`` by the
+    prompt's prior.
     """
-    main = {
-        (record.unit.model, record.unit.subset): record.data.get("patterns")
-        for record in records
-        if not record.unit.check
-    }
-    rows = []
-    for record in records:
-        unit = record.unit
-        if unit.check and (first := main.get((unit.model, unit.subset))):
-            for number, again in enumerate(record.data.get("patterns", []), start=1):
-                n, before = unit.n_prompts, first[number - 1]
-                pairs = [
-                    (before["predicted"][:n], before["answer"][:n]),
-                    (again["predicted"], again["answer"]),
-                    (again["predicted"], before["predicted"][:n]),
-                ]
-                counts = [np.equal(*pair).sum() for pair in pairs]
-                rows.append((unit.model, unit.check, unit.subset, number, n, *counts))
-    return pd.DataFrame(rows, columns=_CHECK_COLUMNS)
+    from isotropy_icl.experiments.llm.experiment import _labelled, sample_contexts
+
+    words = _labelled(record.unit, record.inputs, record.data["classes"])
+    labels, parts = np.array(list(words)), []
+    for pattern, outcomes in enumerate(record.data["patterns"], start=1):
+        contexts = sample_contexts(record.unit, words, pattern)
+        texts = [context.text + query for context in contexts for query in context.queries]
+        chosen = {name: labels[outcomes[name]] for name in _CHOICES}
+        parts.append(pd.DataFrame({"pattern": pattern, "prompt": texts, **chosen}))
+    return pd.concat(parts, ignore_index=True)
 
 
-def printed_tables() -> pd.DataFrame:
-    """The values that the paper prints in its Tables 2 and 3, each from 500 subsets."""
-    return pd.read_csv(Path(__file__).with_name("printed.csv"))
+class Trend(NamedTuple):
+    """A row of Table 2, with a 95% interval for the slope. What is undefined is NaN."""
+
+    slope: float = np.nan
+    low: float = np.nan
+    high: float = np.nan
+    r: float = np.nan
+    p_slope: float = np.nan
+    rho: float = np.nan
+    p_rho: float = np.nan
 
 
-def _label_codes(records: Records) -> dict[str, int]:
-    labels = sorted({label for record in records for label in record.data["classes"]})
-    return {label: code for code, label in enumerate(labels)}
-
-
-def _stack(parts: list[tuple[LlmUnit, int, dict[str, Any]]], codes: dict[str, int]) -> pd.DataFrame:
-    """Joined as arrays and categories, since the full design has 600,000 prompts."""
-    keys = pd.DataFrame(
-        [(unit.model, unit.subset, number) for unit, number, _ in parts],
-        columns=["model", "subset", "pattern"],
-    )
-    if not parts:
-        return keys
-    keys["model"] = pd.Categorical(keys["model"], keys["model"].unique())
-    table = keys.loc[keys.index.repeat([len(part["context"]) for *_, part in parts])]
-    columns: dict[str, Any] = {
-        name: np.concatenate([part[name] for *_, part in parts]) for name in parts[0][2]
-    }
-    for name in _LABELLED:
-        columns[name] = pd.Categorical.from_codes(columns[name], pd.Index(codes))
-    return table.reset_index(drop=True).assign(**columns)
-
-
-def centres(records: Records) -> dict[str, pd.DataFrame]:
-    """Each model's inner products of the class centres, about their mean."""
-    return {
-        record.unit.model: pd.DataFrame(record.data["gram"], *[record.data["classes"]] * 2)
-        for record in records
-        if record.unit.subset is None and not record.unit.check
-    }
-
-
-def pooled_centres(records: Records) -> dict[tuple[str, str], Array]:
-    """The same inner products for each checked model and each other way to pool a word's tokens."""
-    return {
-        (record.unit.model, pooling): np.array(gram)
-        for record in records
-        for pooling, gram in record.data.get("pooled", {}).items()
-    }
-
-
-def subset_members(records: Records, model: str) -> Subsets:
-    """``[subset, class]`` in the order of the model's rows, as indices into its ``centres``."""
-    return np.array(
-        [
-            [list(record.inputs).index(label) for label in record.data["classes"]]
-            for record in records
-            if record.unit.model == model and not record.unit.check and "patterns" in record.data
-        ]
-    )
+def trend(x: ArrayLike, y: ArrayLike) -> Trend:
+    x, y = np.asarray(x, dtype=np.float64), np.asarray(y, dtype=np.float64)
+    if len(x) < 3 or min(np.ptp(x), np.ptp(y)) <= 1e-9:
+        return Trend()
+    line = stats.linregress(x, y)
+    # Rounded, so that equal differences of accuracies stay ties.
+    ranks = stats.spearmanr(x, y.round(9))
+    margin = stats.t.ppf(0.975, len(x) - 2) * line.stderr
+    interval = line.slope - margin, line.slope + margin
+    # SciPy's approximation gives 0 for a perfect order, which 2 of the n! orders have by chance.
+    p_rho = max(ranks.pvalue, 2 / special.factorial(len(x)))
+    return Trend(line.slope, *interval, line.rvalue, line.pvalue, ranks.statistic, p_rho)
 
 
 def gap_table(table: pd.DataFrame) -> pd.DataFrame:
@@ -217,7 +150,7 @@ def trend_table(table: pd.DataFrame, outcome: str) -> pd.DataFrame:
         for model, own in table.groupby("model", sort=False)
         for pattern, part in own.groupby("pattern", sort=False)
     ]
-    return pd.DataFrame(rows, columns=_TREND_COLUMNS)
+    return pd.DataFrame(rows, columns=["model", "pattern", "n_subsets", "mean", *Trend._fields])
 
 
 def summary(records: Records) -> str:

@@ -53,7 +53,9 @@ def cell_table(records: Records) -> pd.DataFrame:
 def context_table(records: Records) -> pd.DataFrame:
     """One row a cell and context, with each classifier's accuracy on that context's queries.
 
-    Rows with the same ``context`` come from the same draws, so their differences are paired.
+    The cell is named as in ``export planted``. The classifiers are ``language_model``,
+    ``linear_attention`` and ``nearest_mean``. Rows with the same ``context`` come from the same
+    draws, so their differences are paired.
     """
     rows = [
         [*(getattr(record.unit, name) for name in _CELL), context]
