@@ -19,7 +19,7 @@ seed: int = 0
 counts: list[int] = [9, 6, 4, 3, 2, 2, 1, 1, 1, 1]  # an imbalanced prompt; K is its length
 stable_rank: float = 3.0  # of that prompt's spiked spectrum
 dim: int = 20  # its dimension d, at least K
-signal: float = 48.0  # a centre's mean squared length, m = F/K
+signal: float = 48.0  # a centre's mean squared length m, which is F/K
 n_training_tasks: int = 1000  # B
 n_tasks: int = None  # test tasks behind each point; by default set by the profile
 
