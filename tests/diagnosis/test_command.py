@@ -36,6 +36,15 @@ def test_the_manuals_examples_work_from_nothing(capsys):
     assert Path("errors.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_named_counts_report_each_class_from_the_chosen_columns():
+    x, y = np.random.default_rng(0).normal(size=(60, 3)), ["$x^$", "b, c", "d"] * 20
+    pd.DataFrame(x, columns=list("uvw")).assign(label=y).to_csv("t.csv", index=False)
+    options = ["--counts", "b, c=3,$x^$=1", "--columns", "u,w", "--csv=o.csv", "--figure=o.svg"]
+    assert "on the majority" in run("t.csv", *options)
+    expected = icl.diagnose(x[:, ::2], y, {"b, c": 3, "$x^$": 1}, n_tasks=300)
+    pd.testing.assert_frame_equal(pd.read_csv("o.csv"), pd.DataFrame(expected), check_dtype=False)
+
+
 def test_text_is_embedded_as_the_shipped_vectors_were(missing):
     with np.load(WORD_VECTORS) as shipped:
         rows = np.concatenate([np.flatnonzero(shipped["y"] == c)[:12] for c in ("plant", "animal")])
@@ -57,10 +66,15 @@ def test_text_is_embedded_as_the_shipped_vectors_were(missing):
     [
         ("--counts ,", "--counts takes whole numbers"),
         ("--counts 3,x", "--counts must be"),
+        ("--counts a=3,b", "a whole number a label"),
+        ("--counts a=3,b=-1", "a whole number a label"),
+        ("--counts a=3,a=1", "names 'a' twice"),
+        ("--counts a=3,b=1 --query-class 1", "leave out --query-class"),
+        ("--counts a=3,c=1 --model never-loaded", "Unknown class 'c'"),
         ("--counts 3,1 --csv mine.csv", "would destroy"),
         ("--counts 3,1 --csv absent/out.csv", "folder that exists"),
         ("--counts 3,1 --figure out.doc", "figure type"),
-        ("--counts 3,1 --model never-loaded", "Class 'a' has too few rows"),
+        ("--counts 3,1 --model never-loaded", "Class 'a' has too few distinct rows"),
     ],
 )
 def test_a_mistake_is_refused_before_the_work(options, message):

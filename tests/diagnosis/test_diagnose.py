@@ -1,5 +1,5 @@
-import itertools
 import pickle
+import re
 
 import numpy as np
 import pandas as pd
@@ -10,8 +10,9 @@ from sklearn.datasets import load_digits
 
 import isotropy_icl as icl
 from isotropy_icl.diagnosis import WORD_VECTORS, read_embeddings
-from isotropy_icl.diagnosis.advice import advise
-from isotropy_icl.diagnosis.geometry import preprocessed
+from isotropy_icl.diagnosis.report import advise
+from isotropy_icl.diagnosis.rows import preprocessed
+from isotropy_icl.diagnosis.table import Trial
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -25,15 +26,18 @@ def classes(centres, n_each, spread=1.0, seed=0):
 X, Y = classes(2 * np.eye(4, 6), 30)
 
 
-def test_the_measured_errors_are_those_of_the_librarys_rules_on_the_episodes():
-    found = icl.diagnose(X, Y, [5, 2, 1], None, 500)
-    tasks = found.tasks()
-    summed = icl.linear_attention(tasks)
-    logits = [summed, summed / torch.tensor([5, 2, 1]), icl.nearest_mean(tasks)]
-    errors = [(each.argmax(1) != tasks.query_label).double().mean().item() for each in logits]
-    assert list(found.rule) == ["linear_attention", "count_normalized", "nearest_mean"]
-    assert list(found.measured) == pytest.approx(errors)
-    assert ((found.low < found.measured) & (found.measured < found.high)).all()
+@pytest.mark.parametrize("how", ["centred", "whitened"])
+def test_evaluate_gives_the_same_errors_and_intervals_on_the_episodes(how):
+    found = icl.diagnose(X, Y, [5, 2, 1], None, 500, preprocess=how)
+    rules = {
+        "linear_attention": icl.linear_attention,
+        "count_normalized": lambda tasks: icl.linear_attention(tasks) / torch.tensor([5, 2, 1]),
+        "nearest_mean": icl.nearest_mean,
+    }
+    table = icl.evaluate(rules, found.tasks())
+    assert list(found.rule) == list(rules)
+    expected = 1 - table[["accuracy", "high", "low"]].to_numpy()
+    assert found[["measured", "low", "high"]].to_numpy() == pytest.approx(expected)
 
 
 def test_isotropic_is_the_papers_error_rate():
@@ -47,12 +51,46 @@ def test_isotropic_is_the_papers_error_rate():
         assert found.isotropic[row] == pytest.approx(exact.value, abs=0.015)
 
 
-def test_the_prediction_is_right_for_gaussian_classes_with_any_covariance():
+def test_the_prediction_is_right_for_gaussian_classes_each_with_its_own_covariance():
     rng = np.random.default_rng(0)
-    x, y = classes(rng.normal(size=(6, 12)) / 2, 3000, spread=2 / np.arange(1, 13))
-    found = icl.diagnose(x @ rng.normal(size=(12, 12)), y, [4, 2, 1], None, 10_000)
-    assert list(found.predicted) == pytest.approx(list(found.measured), abs=0.025)
-    assert (found.isotropic - found.measured).abs().max() > 0.05
+    noise, y = classes(np.zeros((3, 12)), 3000, spread=1 / np.arange(1, 13))
+    shapes = rng.normal(size=(3, 12, 12)) * np.array([0.3, 1, 3])[:, None, None]
+    x = rng.normal(size=(3, 12))[y] + np.einsum("ni,nij->nj", noise, shapes[y])
+    found = icl.diagnose(x, y, {2: 4, 0: 2, 1: 1}, n_tasks=15_000)
+    assert list(found.label) == [2] * 3 + [0] * 3 + [1] * 3
+    assert list(found["count"]) == [4] * 3 + [2] * 3 + [1] * 3
+    assert list(found.predicted) == pytest.approx(list(found.measured), abs=0.04)
+    assert (found.isotropic - found.measured).abs().max() > 0.1
+
+
+def test_named_counts_use_only_their_classes_and_report_each():
+    x = X + 100 * (Y == 0)[:, None]
+    found = icl.diagnose(x, Y, {"3": 5, 1: 1}, n_tasks=400)
+    tasks = found.tasks()
+    assert tasks.inputs.abs().max() < 10
+    assert tasks.inputs[:, :5].mean((0, 1)).argmax() == 3
+    wrong = (icl.nearest_mean(tasks).argmax(1) != tasks.query_label).double()
+    expected = [wrong[tasks.query_label == place].mean().item() for place in (0, 1)]
+    assert list(found.measured[found.rule == "nearest_mean"]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("how", ["centred", "whitened"])
+def test_neither_preprocessing_nor_copies_make_signal_of_noise(how):
+    x, y = classes(np.zeros((2, 500)), 12)
+    found = icl.diagnose(x, y, [3, 3], None, 500, preprocess=how)
+    assert found.measured.min() > 0.3
+    copied = icl.diagnose(x.repeat(5, axis=0), y.repeat(5), [3, 3], None, 500, preprocess=how)
+    assert copied.equals(found)
+
+
+@pytest.mark.parametrize("how", ["raw", "centred"])
+@pytest.mark.parametrize("noisy", [[30], [1e4, 50, 50]])
+def test_noisy_columns_leave_the_stable_rank(noisy, how):
+    centres = 4 * np.eye(6, 40)
+    x, y = classes(centres, 60, spread=np.append(np.ones(40 - len(noisy)), noisy))
+    expected = icl.stable_rank(centres - centres.mean(0) * (how != "raw"))
+    found = icl.diagnose(x, y, [3, 1], n_tasks=10, preprocess=how)
+    assert found.stable_rank == pytest.approx(expected, rel=0.3)
 
 
 def test_noise_is_not_taken_for_signal():
@@ -69,37 +107,49 @@ def test_noise_is_not_taken_for_signal():
 @pytest.mark.parametrize("name", ["digits", "words"])
 def test_real_errors_are_predicted_from_other_rows(name):
     x, y = load_digits(return_X_y=True) if name == "digits" else read_embeddings(WORD_VECTORS)
-    cases = itertools.product([[3] * 5, [12, 4, 2, 1]], ["raw", "centred", "whitened"])
     found = pd.concat(
-        icl.diagnose(x, y, counts, None, 1500, seed, preprocess=how)
-        for seed, (counts, how) in enumerate(cases)
+        icl.diagnose(x, y, [12, 4, 2, 1], None, 1000, seed, preprocess=how)
+        for seed, how in enumerate(["raw", "centred", "whitened"])
     )
     miss = (found.predicted - found.measured).abs().mean()
-    print(f"Mean absolute error on {name}: {miss:.3f}")
-    assert miss < 0.05
-    assert miss < (found.isotropic - found.measured).abs().mean()
+    assert miss < 0.05 < (found.isotropic - found.measured).abs().mean()
 
 
 def test_the_prediction_never_sees_the_rows_of_the_episodes():
     first = icl.diagnose(X, Y, [3, 3], n_tasks=500, preprocess="raw")
     used = np.isin(X[:, 0], first.tasks().inputs[..., 0])
-    second = icl.diagnose(X * ~used[:, None], Y, [3, 3], n_tasks=500, preprocess="raw")
+    second = icl.diagnose(X + 9 * used[:, None], Y, [3, 3], n_tasks=500, preprocess="raw")
     assert used.mean() == 0.5
     assert list(second.predicted) == list(first.predicted)
-    assert list(second.measured) == pytest.approx([0.5] * 3, abs=0.08)  # nothing but ties
+    assert second.measured[0] > first.measured[0] + 0.1
 
 
-def test_the_interval_does_not_shrink_below_what_the_rows_can_tell():
-    found = icl.diagnose(X, Y, [3, 3, 3], n_tasks=30_000)
-    assert (found.high - found.low).min() > 0.08
+@pytest.mark.parametrize("n_each", [20, 200])
+def test_the_interval_covers_the_error_on_new_rows_without_being_vacuous(n_each):
+    rng, counts = np.random.default_rng(0), np.array([12, 1])
+    centres = 0.4 * rng.normal(size=(2, 16))
+    dealt = np.tile([centres, centres[::-1]], (20_000, 1, 1))
+    query = dealt[:, 1:] + rng.normal(size=(len(dealt), 1, 16))
+    means = dealt + rng.normal(size=dealt.shape) / np.sqrt(counts)[:, None]
+    products = (means * query).sum(2)
+    logits = np.array([counts * products, products, -((means - query) ** 2).sum(2)])
+    truth = (logits.argmax(2) != 1).mean(1)
+    found = [
+        Trial(*classes(centres, n_each, seed=seed), counts, 1, 1000, seed, "raw").errors(1)
+        for seed in range(80)
+    ]
+    low, high = np.array([each.interval() for each in found]).swapaxes(0, 1)
+    assert ((low <= truth) & (truth <= high)).mean(0).min() >= 0.9
+    assert ((high - low).mean(0) < 10 * np.std([each.value for each in found], axis=0)).all()
 
 
-@pytest.mark.parametrize("shape", [(60, 8), (8, 20)])
-def test_whitening_matches_scikit_learn(shape):
+@pytest.mark.parametrize("shape", [(60, 8), (12, 20)])
+def test_whitening_is_fitted_to_other_rows_as_scikit_learn_would(shape):
     x = np.random.default_rng(0).normal(size=shape) / np.arange(1, shape[1] + 1) + 5
-    values, vectors = np.linalg.eigh(ledoit_wolf(x)[0])
-    expected = (x - x.mean(0)) @ (vectors / np.sqrt(values)) @ vectors.T
-    assert preprocessed(x, "whitened") == pytest.approx(expected, abs=1e-8)
+    new, seen = np.split(np.arange(len(x)), [4])
+    values, vectors = np.linalg.eigh(ledoit_wolf(x[seen])[0])
+    expected = (x[new] - x[seen].mean(0)) @ (vectors / np.sqrt(values)) @ vectors.T
+    assert preprocessed(x, new, seen, "whitened") == pytest.approx(expected, abs=1e-8)
 
 
 def test_every_container_gives_the_same_table_and_is_left_alone():
@@ -118,15 +168,6 @@ def test_every_container_gives_the_same_table_and_is_left_alone():
     assert pickle.loads(pickle.dumps(expected)).stable_rank == expected.stable_rank
 
 
-@pytest.mark.parametrize("how", ["raw", "centred", "whitened"])
-def test_data_without_noise_or_without_signal(how):
-    clean = icl.diagnose(np.eye(4)[Y], Y, [2, 2], n_tasks=500, preprocess=how)
-    assert list(clean.measured) == list(clean.predicted) == [0, 0, 0]
-    blank = icl.diagnose(0 * X, Y, [2, 2], n_tasks=500, preprocess=how)
-    assert [*blank.measured, *blank.predicted] == pytest.approx([0.5] * 6, abs=0.08)
-    assert blank.stable_rank == 0
-
-
 def changed(values, index, value):
     return [value if at == index else each for at, each in enumerate(values.tolist())]
 
@@ -143,7 +184,10 @@ def changed(values, index, value):
         ({"y": Y[1:]}, "one label for each of the 120 rows"),
         ({"y": [{}] * 120}, "y must be numbers or text"),
         ({"y": ["cat"] * 120}, r"only 1: \['cat'\]"),
-        ({"y": changed(Y, 9, "rare")}, "Class 'rare' has too few rows: 1, where 6"),
+        ({"y": changed(Y, 9, "rare")}, "Class 'rare' has too few distinct rows: 1, where 6"),
+        ({"x": 0 * X}, "Class 0 has too few distinct rows: 1"),
+        ({"counts": {0: 3, 7: 1}}, "Unknown class 7"),
+        ({"counts": {0: 3, 1: 1}, "query_class": 1}, "report every class"),
         ({"counts": [3]}, "at least 2 classes"),
         ({"query_class": 2}, "query_class must be"),
         ({"n_tasks": 10**15}, "needs about"),
@@ -155,8 +199,11 @@ def test_bad_input_is_named(change, message):
         icl.diagnose(**{"x": X, "y": Y, "counts": [3, 1]} | change)
 
 
-def test_the_fewest_rows_that_the_message_asks_for_are_enough():
-    assert icl.diagnose(X[:24], Y[:24], [3, 1], n_tasks=10).notna().all(axis=None)
+@pytest.mark.parametrize("how", ["raw", "centred", "whitened"])
+@pytest.mark.parametrize(("counts", "rows"), [([3, 1], 24), ([1, 3], 20), ({0: 1, 1: 0}, 16)])
+def test_the_fewest_rows_that_the_message_asks_for_are_enough(counts, rows, how):
+    found = icl.diagnose(X[:rows], Y[:rows], counts, n_tasks=10, preprocess=how)
+    assert found.notna().all(axis=None)
 
 
 @pytest.mark.parametrize(
@@ -173,11 +220,18 @@ def test_the_advice_finds_a_planted_fault(remedy, offset, spread, counts):
     centres = 3 * np.eye(2, dim)
     centres -= 0 if remedy == "averaging" else centres.mean(0)
     x, y = classes(centres + offset * np.eye(dim)[0], 2000, np.array(spread))
-    (verdict,) = [line for line in advise(x, y, counts, None, 4000, 0) if "help" in line]
+    (verdict,) = [line for line in advise(x, y, counts, [0, 1], 4000, 0) if "help" in line]
     assert remedy in verdict
     assert verdict.count(" or ") <= (remedy in ("averaging", "centring")) * 2
 
 
 def test_no_advice_is_given_where_nothing_helps():
     x, y = classes(np.zeros((2, 3)), 500)
-    assert "None of these clearly helps." in advise(x, y, [2, 2], None, 500, 0)
+    assert "None of these clearly helps." in advise(x, y, [2, 2], [0, 1], 500, 0)
+
+
+def test_the_advice_says_what_a_cure_costs_the_majority():
+    start, averaged, *rest = advise(X + 3, Y, [20, 1], [1], 500, 0)
+    assert re.search(r"errs 1\.00 .*, and 0\.00 .* on the majority", start)
+    assert re.search(r"averaging: 0\.[2-6].*, and 0\.[2-6].* on the majority", averaged)
+    assert "There are too few rows to try twice the examples." in rest

@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Normalize, Pooling
 
 from isotropy_icl import InputError
 from isotropy_icl.language.encoder import embed
@@ -12,57 +15,46 @@ from isotropy_icl.language.encoder import embed
 TEXTS = ["a hen in the garden", "oak", "the sea otter", "elm"]
 
 
-@pytest.fixture
-def encoder(tiny, tmp_path):
-    def make(pooling, steps=("Transformer", "Pooling"), **own):
-        shutil.copytree(tiny(), tmp_path, dirs_exist_ok=True)
-        (tmp_path / "Pooling").mkdir()
-        modules = [{"type": f"sentence_transformers.models.{s}", "path": s} for s in steps]
-        files = {"modules": modules, "Pooling/config": pooling, "sentence_bert_config": own}
-        for name, content in files.items():
-            (tmp_path / f"{name}.json").write_text(json.dumps(content))
-        return str(tmp_path)
-
-    return make
-
-
-def token_states(folder):
+def token_states(folder, texts):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModel.from_pretrained(folder).requires_grad_(False)
-    return [model(torch.tensor([tokenizer.encode(text)]))[0][0].numpy() for text in TEXTS]
-
-
-@pytest.mark.parametrize(
-    ("pooling", "plain"),
-    [
-        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, lambda s: s[0]),
-        ({"pooling_mode": "lasttoken", "include_prompt": True}, lambda s: s[-1]),
-        ({"pooling_mode_mean_sqrt_len_tokens": True}, lambda s: s.sum(0) / np.sqrt(len(s))),
-        ({"pooling_mode": "weightedmean"}, lambda s: np.average(s, 0, np.arange(len(s)) + 1)),
-        (
-            {"pooling_mode_mean_tokens": True, "pooling_mode_max_tokens": True},
-            lambda s: np.append(s.max(0), s.mean(0)),
-        ),
-    ],
-)
-def test_the_models_own_pooling_is_used(encoder, pooling, plain):
-    folder = encoder(pooling)
-    expected = np.array([plain(states) for states in token_states(folder)])
-    assert embed(TEXTS, folder, "cpu") == pytest.approx(expected, abs=1e-4)
+    return [model(torch.tensor([tokenizer.encode(text)]))[0][0].numpy() for text in texts]
 
 
 def test_a_plain_model_gets_the_mean(tiny):
-    expected = np.array([states.mean(0) for states in token_states(tiny())])
+    expected = np.array([states.mean(0) for states in token_states(tiny(), TEXTS)])
     assert embed(TEXTS, tiny(), "cpu") == pytest.approx(expected, abs=1e-4)
 
 
-def test_long_texts_are_cut_with_a_warning_and_vectors_scaled(encoder):
-    folder = encoder({"pooling_mode": "mean"}, ("Pooling", "Normalize"), max_seq_length=4)
-    with pytest.warns(UserWarning, match="2 of the texts were cut"):
-        one, other = embed([TEXTS[0], TEXTS[0] + " too"], folder, "cpu")
-    assert one @ other == pytest.approx(1)
+def test_the_models_own_prompt_length_pooling_and_scaling_are_used(tiny, tmp_path):
+    steps = [SentenceTransformer(tiny(), device="cpu")[0], Pooling(32, "max"), Normalize()]
+    model = SentenceTransformer(modules=steps, prompts={"q": "so "}, default_prompt_name="q")
+    model.max_seq_length = 5
+    model.save(str(tmp_path), create_model_card=False)
+    with pytest.warns(UserWarning, match="of the texts were cut"):
+        found = embed(TEXTS, str(tmp_path), "cpu")
+    states = token_states(tiny(), ["so " + text for text in TEXTS])
+    expected = np.array([each[:5].max(0) for each in states])
+    assert found == pytest.approx(expected / np.linalg.norm(expected, axis=1)[:, None], abs=1e-4)
 
 
-def test_a_layer_that_would_be_skipped_is_refused(encoder):
-    with pytest.raises(InputError, match="has a Dense layer"):
-        embed(TEXTS, encoder({}, ("Transformer", "Pooling", "Dense")), "cpu")
+@pytest.mark.parametrize("file", ["config.json", "modules.json"])
+def test_a_models_own_code_is_never_run(tiny, tmp_path, file):
+    shutil.copytree(tiny(), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\n")
+    content = {
+        "config.json": {"model_type": "own", "auto_map": {"AutoConfig": "own.Own"}},
+        "modules.json": [{"idx": 0, "name": "0", "path": "", "type": "own.Own"}],
+    }
+    (tmp_path / file).write_text(json.dumps(content[file]))
+    with pytest.raises(InputError, match="code"):
+        embed(TEXTS, str(tmp_path), "cpu")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_missing_weights_are_refused(tiny, tmp_path):
+    weights = shutil.copytree(tiny(), tmp_path / "model") / "model.safetensors"
+    kept = {name: value.clone() for name, value in load_file(weights).items() if ".1." not in name}
+    save_file(kept, weights)
+    with pytest.raises(InputError, match="lacks some of its weights"):
+        embed(TEXTS, str(weights.parent), "cpu")

@@ -55,6 +55,44 @@ def test_a_module_is_scored_without_dropout_and_keeps_its_mode():
     assert model.training
 
 
+class Learner(torch.nn.Module):
+    """Lazy, works in place, counts its calls, and takes a step on its own weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.lazy, self.layer = torch.nn.LazyLinear(5), torch.nn.Linear(5, 3)
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+
+    def forward(self, tasks):
+        self.calls = self.calls + 1
+        self.layer(self.lazy(tasks.inputs.relu_())).sum().backward()
+        torch.optim.SGD(self.layer.parameters(), 1).step()
+        return icl.nearest_mean(tasks)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_model_is_left_as_it_came_and_disturbs_no_other(mode):
+    model, inputs = Learner(), TASKS.inputs.clone()
+    weight = model.layer.weight.clone()
+    models = {"a": icl.nearest_mean, "own": model, "zero": lambda t: t.query_label.zero_()}
+    with mode():
+        table = icl.evaluate(models | {"b": icl.nearest_mean}, TASKS)
+    assert table.difference[3] == 0 > table.difference[1]
+    assert torch.equal(TASKS.inputs, inputs) and TASKS.query_label.any()
+    assert torch.equal(model.layer.weight, weight) and model.calls == 0
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_repeated_queries_are_not_new_evidence():
+    fields = TASKS.inputs, TASKS.labels, TASKS.query, TASKS.query_label
+    repeated = icl.Tasks(*(field.repeat_interleave(20, dim=0) for field in fields))
+    models = {"linear": icl.linear_attention, "mean": icl.nearest_mean}
+    once, often = (icl.evaluate(models, tasks).iloc[1] for tasks in (TASKS, repeated))
+    assert list(often["low":"difference_high"]) == pytest.approx(
+        list(once["low":"difference_high"]), abs=0.004
+    )
+
+
 @pytest.mark.parametrize(
     ("models", "message"),
     [
@@ -66,6 +104,8 @@ def test_a_module_is_scored_without_dropout_and_keeps_its_mode():
         ({"m": lambda _: "yes"}, "'m' returned 'yes'"),
         ({"m": lambda _: np.zeros((400, 4))}, r"\(400, 4\), but must .* \(400, 3\)"),
         ({"m": lambda tasks: tasks.query_label + 1}, "a class from 0 to 2"),
+        ({"m": lambda _: np.full((400, 3), -np.inf)}, "-inf as the largest logit"),
+        ({"m": lambda _: np.tile([np.inf, np.inf, 0], (400, 1))}, " inf as the largest logit"),
         ({"m": lambda _: np.full((400, 3), np.nan)}, "NaN for task 0"),
     ],
 )

@@ -13,12 +13,16 @@ def test_every_ordered_draw_is_equally_likely():
     assert chisquare(seen).pvalue > 1e-3
 
 
-@given(st.lists(st.integers(0, 4), min_size=2, max_size=4).filter(any), st.integers(0, 99))
+@given(
+    st.lists(st.sampled_from([0, 1, 4, 120]), min_size=2, max_size=4).filter(any),
+    st.integers(0, 99),
+)
 def test_an_episode_has_its_counts_and_repeats_no_row(counts, seed):
     rng = np.random.default_rng(seed)
-    y = rng.permutation(np.repeat(np.arange(5), max(counts) + rng.integers(1, 4, size=5)))
-    members = [np.flatnonzero(y == label) for label in range(5)]
-    episodes = draw_episodes(members, np.array(counts), rng.integers(len(counts), size=20), rng)
+    sizes = max(counts) + rng.integers(1, 4, size=5)
+    y, asked = np.repeat(np.arange(5), sizes), rng.integers(len(counts), size=20)
+    dealt = distinct_draws(np.full(20, 5), len(counts), rng)
+    episodes = draw_episodes(sizes, np.array(counts), dealt, asked, rng)
     places = np.repeat(np.arange(len(counts)), counts)
     for rows, query, own in zip(
         episodes.examples, episodes.query, episodes.query_label, strict=True

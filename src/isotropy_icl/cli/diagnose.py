@@ -1,5 +1,6 @@
 """The command that says what the theory means for a file of embeddings or of text."""
 
+import re
 import textwrap
 import warnings
 from pathlib import Path
@@ -21,8 +22,8 @@ def _option(metavar: str, help: str) -> Any:
 
 @app.command()
 def diagnose(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="An .npz file, or a table.")],
-    counts: Annotated[str, _option("N,N,...", "The examples of each class in an episode.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="An .npz or .pt file, or a table.")],
+    counts: Annotated[str, _option("N,N,...", "Each class's examples, or LABEL=N,LABEL=N,...")],
     query_class: Annotated[
         str | None, _option("K", "The query's place in the counts: 0 (default), a list, or all.")
     ] = None,
@@ -30,6 +31,7 @@ def diagnose(
     n_tasks: Annotated[int, _option("N", "The episodes behind each number.")] = 5000,
     seed: Annotated[int, _option("N", "Of the split and the episodes.")] = 0,
     label: Annotated[str | None, _option("NAME", "The column or array of labels.")] = None,
+    columns: Annotated[str | None, _option("A,B,...", "The columns that make the vector.")] = None,
     encoding: Annotated[str | None, _option("NAME", "Of a table that is not Unicode.")] = None,
     model: Annotated[str | None, _option("NAME", "Embed the table's text with this.")] = None,
     text: Annotated[str | None, _option("NAME", "The column that --model embeds.")] = None,
@@ -40,32 +42,35 @@ def diagnose(
     """Measure and predict in-context errors on your own embeddings, and say what would help."""
     from isotropy_icl import diagnosis
     from isotropy_icl._csv import to_csv
-    from isotropy_icl.diagnosis.advice import advise
-    from isotropy_icl.diagnosis.figure import draw
-    from isotropy_icl.diagnosis.texts import embed_table
+    from isotropy_icl.diagnosis.report import advise, draw
 
     _check_outputs(file, csv, figure)
     if text and not model:
         raise InputError("--text names the column to embed, so it needs --model.")
-    sizes = _whole_numbers("--counts", counts)
-    everyone = list(range(len(sizes)))
-    queried = (
-        everyone if query_class == "all" else _whole_numbers("--query-class", query_class or "0")
-    )
+    if columns and model:
+        raise InputError("--columns names columns of numbers, but --model embeds a text.")
+    given = read_counts(counts)
+    named, everyone = isinstance(given, dict), list(range(len(given)))
+    if named and query_class not in (None, "all"):
+        raise InputError("Named counts report every class, so leave out --query-class.")
+    queried = None
+    if not named and query_class != "all":
+        queried = _whole_numbers("--query-class", query_class or "0")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
         if model:
-            x, y = embed_table(file, model, sizes, queried, text, label, encoding, device)
+            x, y = _embedded(file, model, given, queried, text, label, encoding, device)
         else:
-            x, y = diagnosis.read_embeddings(file, label, encoding)
-    found = diagnosis.diagnose(x, y, sizes, queried, n_tasks, seed, preprocess=preprocess)
+            chosen = [name.strip() for name in columns.split(",")] if columns else None
+            x, y = diagnosis.read_embeddings(file, label, encoding, chosen)
+    found = diagnosis.diagnose(x, y, given, queried, n_tasks, seed, preprocess=preprocess)
 
-    title = f"Errors in {n_tasks:,} episodes of the {preprocess} data, with counts {sizes} and "
-    title += f"{_queries(sizes, queried)}"
+    title = f"Errors in {n_tasks:,} episodes of the {preprocess} data, with counts {counts} and "
+    title += _queries(given, queried)
     _say(
-        f"{len(x):,} rows, {x.shape[1]:,} dimensions, {len(found.spectrum):,} classes. The centres "
-        f"have stable rank {found.stable_rank:.2f}, and the noise has effective dimension "
-        f"{found.noise_dim:.1f}. {title}:"
+        f"{len(x):,} rows, {x.shape[1]:,} dimensions, {len(found.spectrum):,} classes used. Their "
+        f"centres have stable rank {found.stable_rank:.2f}, and the noise has effective dimension "
+        f"{found.noise_dim:.1f}. {title}; the 95% intervals are for these classes:"
     )
     print(f"\n{found.to_string(index=False, float_format='{:.3f}'.format)}\n", flush=True)
     if csv:
@@ -74,10 +79,55 @@ def diagnose(
         draw(found, title).savefig(figure)
     del found  # it holds a copy of the data
     # Advice for the first class alone would hide what the imbalance costs the others.
-    advised = queried if query_class else everyone
-    _say(f"With {_queries(sizes, advised)}:")
-    for sentence in advise(x, y, sizes, advised, n_tasks, seed):
+    advised = queried if query_class else None
+    _say(f"Measured errors, with {_queries(given, advised)}:")
+    for sentence in advise(x, y, given, advised or everyone, n_tasks, seed):
         _say(sentence, bullet="- ")
+
+
+def read_counts(text: str) -> list[int] | dict[str, int]:
+    """``--counts``: plain, or by label. A label may hold spaces and commas.
+
+    >>> read_counts("12,4"), read_counts("billing=12, lost, or stolen = 4")
+    ([12, 4], {'billing': 12, 'lost, or stolen': 4})
+    """
+    if "=" not in text:
+        return _whole_numbers("--counts", text)
+    *parts, rest = re.split(r"=\s*([0-9]{1,15})\s*(?:,|$)", text)
+    names = [name.strip() for name in parts[::2]]
+    if rest.strip() or not all(names):
+        raise InputError(f"--counts takes a whole number a label, as in a=3,b=1, not {text!r}.")
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"--counts names {twice[0]!r} twice.")
+    return dict(zip(names, map(int, parts[1::2]), strict=True))
+
+
+def _embedded(
+    file: Path,
+    model: str,
+    counts: Any,
+    queried: list[int] | None,
+    text: str | None,
+    label: str | None,
+    encoding: str | None,
+    device: str,
+) -> tuple[Any, Any]:
+    """The distinct texts of the classes in use. Too few are refused before the slow part."""
+    import numpy as np
+
+    from isotropy_icl.diagnosis.files import warn_of_near_labels
+    from isotropy_icl.diagnosis.rows import class_members, split_classes
+    from isotropy_icl.language.words import read_examples
+
+    table = read_examples(file, text, label, encoding).drop_duplicates()
+    warn_of_near_labels(table.label.tolist())
+    members = class_members(table.label, table.text.tolist())
+    _, used = split_classes(members, counts, queried, np.random.default_rng(0))
+    table = table[table.label.isin(used)]
+
+    from isotropy_icl.language.encoder import embed  # importing it takes seconds
+
+    return embed(table.text.tolist(), model, device), table.label.tolist()
 
 
 def _check_outputs(source: Path, csv: Path | None, figure: Path | None) -> None:
@@ -98,8 +148,8 @@ def _whole_numbers(option: str, text: str) -> list[int]:
     return numbers
 
 
-def _queries(counts: list[int], queried: list[int]) -> str:
-    if sorted(queried) == list(range(len(counts))):
+def _queries(counts: Any, queried: list[int] | None) -> str:
+    if queried is None or sorted(queried) == list(range(len(counts))):
         return "queries from every class"
     return (
         f"queries from a class with {' or '.join(str(counts[k]) for k in queried)} of the examples"

@@ -1,95 +1,91 @@
-"""Classes as centres plus one Gaussian noise: fitting that model, and predicting errors from it."""
-
-from dataclasses import dataclass
+"""Classes as centres plus Gaussian noise: fitting that model, and drawing episodes from it."""
 
 import numpy as np
+from scipy.special import fdtri
 
 from isotropy_icl._checks import Array
-from isotropy_icl.diagnosis.geometry import blocks, principal_axes
-from isotropy_icl.diagnosis.inputs import Rows
-from isotropy_icl.diagnosis.rules import IN_CACHE, mistakes
-from isotropy_icl.tasks.episodes import Indices, distinct_draws
+from isotropy_icl.diagnosis.rows import Rows, principal_axes
+from isotropy_icl.tasks.episodes import Episodes
 
 
-@dataclass(frozen=True, eq=False)
 class GaussianClasses:
-    """Written on the noise's principal axes, so that a task costs O(K d) and not O(d²)."""
+    """Written on the pooled noise's principal axes, where its covariance is ``variances``."""
 
-    centres: Array  # [class, dim]
-    variances: Array  # [dim]
-
-    @classmethod
-    def fit(cls, x: Rows, members: list[Indices]) -> "GaussianClasses":
-        dim, sizes = x.shape[1], np.array([len(rows) for rows in members])
-        means = np.stack([x[rows].mean(axis=0, dtype=np.float64) for rows in members])
-        rows, owners = np.concatenate(members), np.repeat(np.arange(len(sizes)), sizes)
-        residuals = (x[rows[part]] - means[owners[part]] for part in blocks(len(rows), dim))
-        squares, axes = principal_axes(residuals, len(rows), dim)
-        freedom = len(rows) - len(sizes)
-        variances = _even_out(np.pad(squares / freedom, (0, dim - len(squares))), freedom)
-        centres = _deflate(means, variances.sum() / sizes)
+    def __init__(self, classes: list[Rows], *, centred: bool) -> None:
+        sizes, dim = np.array([len(rows) for rows in classes]), classes[0].shape[1]
+        means = np.stack([rows.mean(axis=0, dtype=np.float64) for rows in classes])
+        residuals = np.concatenate([rows - mean for rows, mean in zip(classes, means, strict=True)])
+        freedom, (squares, axes) = sizes.sum() - len(sizes), principal_axes(residuals)
+        sample = np.pad(squares / freedom, (0, dim - len(squares)))
+        self.variances = sample.mean() + _trust(sample, freedom) * (sample - sample.mean())
 
         # The noise is round where no residual reached, so any axes will do there.
-        along = centres @ axes.T
-        left, lengths, _ = np.linalg.svd(centres - along @ axes, full_matrices=False)
-        rotated = np.concatenate([along, left * lengths], axis=1)[:, :dim]
-        return cls(np.pad(rotated, [(0, 0), (0, dim - rotated.shape[1])]), variances)
+        left, lengths, _ = np.linalg.svd(means - means @ axes.T @ axes, full_matrices=False)
+        turned = np.hstack([means @ axes.T, left * lengths, 0 * means])[:, :dim]
+        # In this basis each row has the noise of one example, and the first is the common mean.
+        weights = np.sqrt(sizes)[:, None]
+        basis = np.linalg.qr(weights, mode="complete").Q
+        parts = basis.T @ (weights * turned)
+        common = basis[:, :1] @ _denoised(parts[:1], sample, freedom) / weights
+        spread = basis[:, 1:] @ _denoised(parts[1:], sample, freedom) / weights
+        self.centres = common + spread
+        # Other rows centred these, so a common part is only the noise in their mean.
+        self.signal = spread if centred else self.centres
 
-    @property
-    def spectrum(self) -> Array:
-        """The centres' singular values, in units of the noise's root mean square if it has any."""
-        values = np.linalg.svd(self.centres, compute_uv=False)
-        unit = np.sqrt(self.variances.mean()) or 1.0
-        return np.pad(values / unit, (0, len(self.centres) - len(values)))
+        self.roots, self.trust = [], []  # each class's covariance is its root.T @ root
+        for rows in np.split(residuals, sizes.cumsum()[:-1]):
+            own, directions = principal_axes(rows / np.sqrt(len(rows) - 1))
+            self.roots.append((np.sqrt(own)[:, None] * directions @ axes.T).astype(np.float32))
+            self.trust.append(_trust(np.pad(own, (0, dim - len(own))), len(rows) - 1))
 
-    @property
-    def noise_dim(self) -> float:
-        total = self.variances.sum()
-        return float(1 / np.square(self.variances / total).sum()) if total else 0.0
+    def draw(self, episodes: Episodes, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Class means ``[task, place, dim]`` and queries, each with its own class's covariance."""
+        dealt = episodes.dealt
+        asked = dealt[range(len(dealt)), episodes.query_label]
+        means, query = self.centres[dealt], self.centres[asked]
+        shares = np.sqrt(self.variances / (self.variances.sum() or 1))
+        counts = np.broadcast_to(np.maximum(episodes.counts, 1), dealt.shape)
+        for k in np.unique(dealt):
+            root, trust, here = self.roots[k], self.trust[k], dealt == k
+            n_draws = here.sum() + np.sum(asked == k)
+            own = rng.standard_normal((n_draws, len(root)), np.float32) @ root
+            # Few rows span few directions, which a query and its examples would then all share.
+            # So the examples take some of their noise from the pooled covariance.
+            noise = rng.standard_normal((here.sum(), len(shares)), np.float32) * shares
+            noise *= np.sqrt(1 - trust) * np.linalg.norm(root.astype(float))
+            noise[:, : root.shape[1]] += np.sqrt(trust) * own[: here.sum()]
+            means[here] += noise / np.sqrt(counts[here])[:, None]
+            query[asked == k, : root.shape[1]] += own[here.sum() :]
+        return means, query
 
-    def errors(
-        self, counts: Indices, query_label: Indices, rng: np.random.Generator, *, paper: bool
-    ) -> Array:
-        """Each rule's error on simulated episodes, with ``counts`` dealt to classes at random.
-
-        With ``paper``, they follow Definition 1: of an episode's centres only the spectrum is
-        kept, and the noise is round. Its factor V is left out, since no rule can see it.
-        """
-        (n_classes, dim), wrong = self.centres.shape, []
-        spread = np.sqrt(self.variances.mean() if paper else self.variances)
-        spread_of_means = spread / np.sqrt(np.maximum(counts, 1))[:, None]
-        dealt = distinct_draws(np.full(len(query_label), n_classes), len(counts), rng)
-        for part in blocks(len(dealt), len(counts) * max(dim, len(counts)), IN_CACHE):
-            own, means = query_label[part], self.centres[dealt[part]]
-            if paper:
-                means = _haar(len(own), len(counts), rng) @ means
-            query = means[np.arange(len(own)), own] + spread * rng.standard_normal((len(own), dim))
-            means += spread_of_means * rng.standard_normal(means.shape, np.float32)
-            wrong.append(mistakes(means, counts, query, own, rng))
-        return np.concatenate(wrong).mean(axis=0)
-
-
-def _haar(n: int, size: int, rng: np.random.Generator) -> Array:
-    q, r = np.linalg.qr(rng.standard_normal((n, size, size)))
-    return q * np.sign(r.diagonal(axis1=1, axis2=2))[:, None]
+    def draw_isotropic(self, episodes: Episodes, rng: np.random.Generator) -> tuple[Array, Array]:
+        """The same by Definition 1. Its factor V is left out, since no rule can see it."""
+        (n_tasks, n_places), spread = episodes.dealt.shape, np.sqrt(self.variances.mean())
+        q, r = np.linalg.qr(rng.standard_normal((n_tasks, n_places, n_places)))
+        means = q * np.sign(r.diagonal(axis1=1, axis2=2))[:, None] @ self.signal[episodes.dealt]
+        query = means[range(n_tasks), episodes.query_label]
+        query += spread * rng.standard_normal(query.shape)
+        spread_of_means = spread / np.sqrt(np.maximum(episodes.counts, 1))[:, None]
+        return means + spread_of_means * rng.standard_normal(means.shape, np.float32), query
 
 
-def _even_out(variances: Array, freedom: int) -> Array:
-    """A sample's variances are too uneven. Pull them together until tr Σ² is unbiased."""
-    total, second, average = variances.sum(), variances @ variances, variances.mean()
+def _trust(variances: Array, freedom: int) -> float:
+    """A sample's variances are too uneven. With this share of that kept, tr Σ² is unbiased."""
+    total, second = variances.sum(), variances @ variances
+    if freedom < 2 or (seen := second - total * variances.mean()) <= 0:
+        return 0.0
     unbiased = (second - total**2 / freedom) * freedom**2 / ((freedom - 1) * (freedom + 2))
-    wanted, seen = unbiased - total * average, second - total * average
-    kept = np.sqrt(np.clip(wanted / seen, 0, 1)) if seen > 0 else 0.0
-    return average + kept * (variances - average)
+    return float(np.sqrt(np.clip(1 - (second - unbiased) / seen, 0, 1)))
 
 
-def _deflate(means: Array, excess: Array) -> Array:
-    """Noise adds ``excess`` to each mean's squared length. Take that out of their spectrum."""
-    left, values, right = np.linalg.svd(means, full_matrices=False)
-    energy = values @ values - excess.sum()
-    if energy <= 0:
-        return np.zeros_like(means)
-    squares = values**2 - excess @ left**2
-    # Setting negative squares to 0 would add energy back, so all are lowered to make up for it.
-    level = ((np.sort(squares)[::-1].cumsum() - energy) / np.arange(1, len(squares) + 1)).max()
-    return left * np.sqrt(np.maximum(squares - level, 0)) @ right
+def _denoised(rows: Array, variances: Array, freedom: int) -> Array:
+    """``rows`` less the energy that noise with these variances has added to them."""
+    # Chance on one very noisy axis can outweigh all the signal, so such an axis must pass a test.
+    positive = np.sort(variances[variances > 0])
+    loud = variances > 10 * positive[: (len(positive) + 1) // 2].max(initial=0)
+    kept = ~loud | ((rows**2).mean(axis=0) > fdtri(len(rows), freedom, 0.999) * variances)
+    left, values, right = np.linalg.svd(rows * kept, full_matrices=False)
+    energy = values @ values - len(rows) * variances[kept].sum()
+    # All squared singular values are lowered alike, none below 0, until that energy is left.
+    level = ((np.cumsum(values**2) - energy) / np.arange(1, len(values) + 1)).max()
+    return left * np.sqrt(np.maximum(values**2 - level, 0)) @ right
