@@ -16,7 +16,7 @@ _EXPORTS = {
     "InputError": "errors",
     "MarginMoments": "theory.moments",
     "MaxMarginSolution": "theory.max_margin",
-    "LabelScorer": "language.scoring",
+    "LabelScorer": "language.model",
     "NotConvergedError": "errors",
     "NotSeparableError": "errors",
     "Rate": "theory.error_rates",

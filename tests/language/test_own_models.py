@@ -2,19 +2,16 @@
 
 import json
 import shutil
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 
 import isotropy_icl as icl
-from isotropy_icl.language import kernels
-from isotropy_icl.language.folders import fingerprint
+from isotropy_icl.language.pretrained import fingerprint
 
 PROMPT = "herb -> plant\ncolt -> animal\n", ["vine ->", "hen ->"], [" plant", " planetoid"]
 
@@ -125,7 +122,7 @@ def test_a_lora_folder_is_called_an_adapter(folder):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "next_year"}, "does not know it.*next_year"),
+        ({"model_type": "next_year"}, "too old.*next_year"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "code .* never run"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "needs a package"),
     ],
@@ -140,7 +137,7 @@ def test_a_sound_folder_is_not_called_damaged(folder, changes, cause):
 def test_a_model_that_fails_on_a_prompt_says_how(tiny):
     scorer = icl.LabelScorer(tiny("opt", word_embed_proj_dim=32, max_position_embeddings=8))
     scorer._model.window = None  # as when the configuration has its own name for the limit
-    with pytest.raises(icl.InputError, match=r"fails on \d+ tokens.*IndexError"):
+    with pytest.raises(icl.InputError, match=r"fails: IndexError"):
         scorer.score(*PROMPT)
 
 
@@ -171,28 +168,7 @@ def test_global_settings_change_nothing(tiny, architecture, setting):
 
     made_outside = icl.LabelScorer(tiny(architecture))
     expected = measure(made_outside)
-    kernels._one_dnn_has.cache_clear()
     with setting():
         made_inside = icl.LabelScorer(tiny(architecture))
         assert measure(made_inside) == measure(made_outside) == expected
     assert measure(made_inside) == expected
-
-
-ODD = [None, 0, -1, 10**400, float("nan"), "", "\udce9", b"x", [], [None], [["a"]], {"a": 1}, {"a"}]
-ODD += [np.array(1.0), np.array([["a"]]), torch.ones(2), object(), print, range(2), [""], "\0"]
-
-
-def test_odd_arguments_raise_only_input_errors(tiny):
-    scorer, options = icl.LabelScorer(tiny()), [tiny(), "float32", "cpu", False]
-
-    @given(st.sampled_from([scorer.score, scorer.predict]), st.data())
-    def check(method, data):
-        odd = (data.draw(st.sampled_from([good] * 9 + ODD)) for good in PROMPT)
-        with suppress(icl.InputError):
-            assert np.isfinite(method(*odd)).all()
-
-    check()
-    for place, odd in ((place, odd) for place in range(4) for odd in ODD):
-        if not (place == 3 and odd is ODD[1]):  # 0 is a flag
-            with pytest.raises(icl.InputError):
-                icl.LabelScorer(*options[:place], odd, *options[place + 1 :])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from isotropy_icl.language import pretrained, prompts
-from isotropy_icl.language.tokens import Encoder
+from isotropy_icl.language.prompts import Encoder
 
 WORDS = {label: [label * (i + 1) + "z" for i in range(13)] for label in "abcdefg"}
 COUNTS = (12, 9, 6, 4, 2, 1, 1)

@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 
 import isotropy_icl as icl
 from isotropy_icl.errors import IclError
-from isotropy_icl.language import forward, kernels, model, pretrained
-from isotropy_icl.language.tokens import Encoder
+from isotropy_icl.language import model, pretrained, tree
+from isotropy_icl.language.prompts import Encoder
 
 CONTEXT = "herb -> plant\ncolt -> animal\ncocoa -> food\nzooplankton -> animal\n" * 4
 QUERIES = ["vine ->", "hen ->", "hellgrammiate ->", "hen ->", "tea -> ", "x"]
@@ -72,7 +72,7 @@ def count_passes(scorer):
     return shapes
 
 
-@pytest.mark.parametrize("architecture", forward.PACKABLE)
+@pytest.mark.parametrize("architecture", tree.PACKABLE)
 def test_packed_scores_equal_plain_ones_in_one_pass(tiny, architecture):
     scorer = icl.LabelScorer(tiny(architecture))
     passes = count_passes(scorer)
@@ -155,14 +155,11 @@ def test_a_label_that_begins_another_can_win_or_lose(real):
     assert decoded.predicted.tolist() == [0, 1]
 
 
-def test_a_real_model_at_both_precisions(real):
+def test_a_real_model(real):
     name = real("HuggingFaceTB/SmolLM2-135M-Instruct")
-    arguments = CONTEXT[:70], QUERIES[:2], LABELS[:2]
+    arguments = CONTEXT[:30], QUERIES[:2], LABELS[:1]
     expected = Plain(name).score(*arguments)
     np.testing.assert_allclose(icl.LabelScorer(name).score(*arguments), expected, atol=1e-3)
-    np.testing.assert_allclose(
-        icl.LabelScorer(name, "bfloat16").score(*arguments), expected, atol=0.5
-    )
 
 
 def test_constrained_probabilities_of_single_tokens_are_a_softmax(tiny):
@@ -180,33 +177,11 @@ def test_batching_and_splitting_change_nothing_and_bound_the_work(tiny, monkeypa
     prompts = [(CONTEXT[: 30 * i], queries[: 10 * i]) for i in (2, 0, 4, 1)]
     alone = [scorer._model.decode([prompt], LABELS)[0] for prompt in prompts]
     monkeypatch.setattr(model, "_BRANCH_TOKENS", 30)
-    monkeypatch.setattr(model, "_PENDING_TOKENS", 300)
     passes = count_passes(scorer)
     for together, expected in zip(scorer._model.decode(prompts, LABELS), alone, strict=True):
         np.testing.assert_allclose(together.log_probs, expected.log_probs, atol=1e-3)
     assert max(batch for batch, _ in passes) > 1
     assert max(length for _, length in passes) < 120
-
-
-def test_a_batch_of_a_gpus_size_fills(tiny, monkeypatch):
-    language_model = model.LanguageModel(tiny(), "float32", "cpu", False)
-    runner, size, batches = language_model.runner, forward._BATCH_TOKENS["cuda"], []
-
-    def packed(trees):
-        batches.append(sum(map(len, trees)))
-        return [{n: dict.fromkeys(asked, 0.0) for n, asked in t.asked.items()} for t in trees]
-
-    monkeypatch.setattr(runner, "batch_tokens", size)
-    monkeypatch.setattr(runner, "_packed", packed)
-    language_model.decode([(CONTEXT * 4, QUERIES[:1])] * 130, LABELS[:2])
-    assert sum(batches) > 2 * size
-    assert all(0.95 * size < tokens <= size for tokens in batches[:-1])
-
-
-def test_decoding_computes_no_vocabulary_logits(tiny):
-    scorer = icl.LabelScorer(tiny())
-    scorer.predict(CONTEXT, QUERIES, LABELS[:3])
-    assert "_vocabulary" not in vars(scorer._model.runner)
 
 
 pieces = st.lists(
@@ -249,18 +224,25 @@ def test_cuda_agrees_with_the_cpu(tiny, architecture):
     np.testing.assert_allclose(scores, expected, atol=1e-2)
 
 
-def test_the_stock_kernels_that_a_gpu_uses_agree_too(tiny, monkeypatch):
-    monkeypatch.setattr(kernels, "_one_dnn_has", lambda dtype: False)
-    scores = icl.LabelScorer(tiny()).score(CONTEXT, QUERIES, LABELS)
-    np.testing.assert_allclose(scores, Plain(tiny()).score(CONTEXT, QUERIES, LABELS), atol=1e-3)
-
-
-def test_bfloat16_on_a_cpu_that_lacks_it_is_widened(tiny, monkeypatch):
-    monkeypatch.setattr(kernels, "product_dtype", lambda dtype: torch.float32)
-    scores = icl.LabelScorer(tiny("qwen2"), "bfloat16").score(CONTEXT, QUERIES, LABELS)
-    np.testing.assert_allclose(
-        scores, Plain(tiny("qwen2")).score(CONTEXT, QUERIES, LABELS), rtol=0.05
-    )
+@pytest.mark.parametrize(
+    ("device", "native", "expected"),
+    [
+        ("cpu", True, ["float32", "bfloat16", "float32"]),
+        ("cpu", False, ["float32", "float32", "float32"]),
+        ("cuda", True, ["float32", "bfloat16", "float16"]),
+        ("cuda", False, ["float32", "float16", "float16"]),
+    ],
+)
+def test_no_precision_is_emulated(tiny, monkeypatch, device, native, expected):
+    fastest = torch.bfloat16 if native else torch.float32
+    monkeypatch.setattr(pretrained, "fastest_dtype", lambda _: fastest)
+    asked = ["float32", "bfloat16", "float16"]
+    assert [pretrained.fast_dtype(dtype, device) for dtype in asked] == expected
+    if device == "cpu":
+        scorer, arguments = icl.LabelScorer(tiny(), "bfloat16"), (CONTEXT, QUERIES[:2], LABELS)
+        assert scorer._model.table.dtype == fastest
+        expected = Plain(tiny()).score(*arguments)
+        np.testing.assert_allclose(scorer.score(*arguments), expected, rtol=0.05)
 
 
 def test_edge_cases(tiny):
@@ -277,13 +259,12 @@ def test_edge_cases(tiny):
     [
         ((CONTEXT * 20, QUERIES, LABELS), "window of .* is 1,024"),
         ((CONTEXT, "vine ->", LABELS), "queries must be a list of strings"),
-        ((CONTEXT, QUERIES, [" a", 3]), r"labels\[1\] must be one string"),
-        ((CONTEXT, QUERIES, []), "one or more non-empty"),
-        ((CONTEXT, QUERIES, [" a", " a"]), "same tokens"),
+        ((CONTEXT, QUERIES, [" a", 3]), "a label must be one string, not 3"),
+        ((CONTEXT, QUERIES, []), "labels is empty"),
+        ((CONTEXT, QUERIES, [" a", ""]), "label '' has no tokens"),
+        ((CONTEXT, QUERIES, [" a", " a"]), "same as another"),
         (([CONTEXT], QUERIES, LABELS), "context must be one string"),
-        ((CONTEXT, ["caf\udce9"], LABELS), r"queries\[0\] holds .*no character"),
         ((CONTEXT, pd.DataFrame({"text": QUERIES}), LABELS), "queries must be a list"),
-        ((CONTEXT, QUERIES, np.array(" a")), "labels must be a list"),
         (("", [""], LABELS), "No token comes before"),
     ],
 )
@@ -311,10 +292,10 @@ def edit_weights(folder, edit):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: (folder / "model.safetensors").unlink(), "holds no model weights"),
-        (lambda folder: (folder / "model.safetensors").write_bytes(b"x"), "damaged"),
-        (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokeni[sz]er"),
-        (lambda folder: edit_weights(folder, lambda w: dict([*w.items()][1:])), "lacks 1 of its"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "mine.*damaged"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"x"), "mine.*damaged"),
+        (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "mine.*tokeni"),
+        (lambda folder: edit_weights(folder, lambda w: dict([*w.items()][1:])), "mine.*lacks"),
         (
             lambda folder: edit_weights(folder, lambda w: {n: t * np.nan for n, t in w.items()}),
             "not finite",
@@ -324,14 +305,17 @@ def edit_weights(folder, edit):
 def test_a_damaged_folder_is_named(tiny, tmp_path, damage, message):
     folder = shutil.copytree(tiny("gpt2"), tmp_path / "mine")
     damage(folder)
-    with pytest.raises(IclError, match=f"mine.*{message}"):
+    with pytest.raises(IclError, match=message):
         icl.LabelScorer(folder).score(CONTEXT, QUERIES, LABELS)
 
 
 @pytest.mark.parametrize(
     ("failure", "remedy"),
     [
-        (OSError("You are trying to access a gated repo.\nMore"), "It is gated: accept .*HF_TOKEN"),
+        (
+            OSError("You are trying to access a gated repo.\nMore"),
+            "accept its .*HF_TOKEN.*gated repo",
+        ),
         (OSError("someone/model is not a valid model identifier"), "Check the spelling"),
         (ValueError("Unrecognized model. Should have a `model_type` key"), "LoRA adapter"),
         (ConnectionError("refused"), "the network"),

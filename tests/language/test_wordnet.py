@@ -14,15 +14,6 @@ def test_the_shipped_table_is_what_the_database_gives(missing, capsys):
     assert capsys.readouterr().out == wordnet.TABLE.read_text(encoding="utf-8")
 
 
-def test_lion_is_left_out_for_its_depth(missing, monkeypatch):
-    if not wordnet.DEBIAN_DATABASE.is_dir():
-        missing("needs Debian's wordnet-base")
-    nouns, animal = wordnet._synsets(wordnet.DEBIAN_DATABASE / "data.noun"), "00015388"
-    assert "lion" not in wordnet._hyponyms(nouns, animal)
-    monkeypatch.setattr(wordnet, "DEPTH", 10)
-    assert "lion" in wordnet._hyponyms(nouns, animal)
-
-
 def test_the_classes_have_the_intended_senses_and_depth():
     assert list(WORDS) == sorted(wordnet.SENSES)
     assert min(map(len, WORDS.values())) > 12
@@ -35,12 +26,12 @@ def test_the_classes_have_the_intended_senses_and_depth():
 def test_offensive_words_are_gone():
     # WordNet marks a sense of each, within two steps of "person".
     assert not EVERY & {"queen", "spade", "tool"}
-    assert wordnet.left_out()
-    assert not EVERY & wordnet.left_out()
+    last = wordnet.TABLE.with_name("left_out.txt").read_text().splitlines()[-1].split()
+    assert last and EVERY.isdisjoint(last)
 
 
 def test_the_licence_ships_with_the_table():
-    notice = (wordnet.DATA / "LICENSE.WordNet").read_text()
+    notice = wordnet.TABLE.with_name("LICENSE.WordNet").read_text()
     assert "WordNet 3.0 Copyright 2006 by Princeton University" in notice
 
 

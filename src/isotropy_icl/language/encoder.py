@@ -13,14 +13,13 @@ from sentence_transformers.util import is_sentence_transformer_model
 
 from isotropy_icl._devices import Device, resolve_device
 from isotropy_icl.errors import InputError
-from isotropy_icl.language.folders import locate
-from isotropy_icl.language.pretrained import _loading, load_tokenizer
+from isotropy_icl.language.pretrained import load_tokenizer, loading, locate
 
 
 def embed(texts: list[str], name: str, device: Device = "auto") -> NDArray[np.float32]:
     """``[text, dim]``. A model that specifies no pooling gets the mean over its tokens."""
     name, target = locate(name), str(resolve_device(device))
-    with _loading(name):
+    with loading(name):
         model = SentenceTransformer(
             name, device=target, trust_remote_code=False, model_kwargs={"dtype": torch.float32}
         )

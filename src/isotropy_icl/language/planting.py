@@ -11,11 +11,9 @@ from numpy.typing import NDArray
 from isotropy_icl._checks import Array
 from isotropy_icl._torch import torch_defaults
 from isotropy_icl.errors import InputError
-from isotropy_icl.language.forward import PromptTree
 from isotropy_icl.language.model import LanguageModel
-from isotropy_icl.language.tokens import Encoder, common_prefix
-
-_ROWS_AT_ONCE = 4096
+from isotropy_icl.language.prompts import Encoder, common_prefix
+from isotropy_icl.language.tree import PromptTree
 
 
 class VectorPrompt(NamedTuple):
@@ -53,34 +51,24 @@ class Lines:
     def tree(self, prompt: VectorPrompt) -> PromptTree:
         """The examples, and a branch for each query that asks about every letter."""
         lines = ([~row, *self.endings[letter]] for row, letter in enumerate(prompt.letters))
-        tree = PromptTree([*self.opening, *(token for line in lines for token in line)])
-        tree.vectors = torch.from_numpy(np.concatenate([prompt.examples, prompt.queries]))
-        for row in range(len(prompt.examples), len(tree.vectors)):
-            node = tree.extend(tree.n_context - 1, [~row, *self.arrow])
-            tree.ask(node, self.answers, normalised=False)
+        context = [*self.opening, *(token for line in lines for token in line)]
+        tree = PromptTree(context, np.concatenate([prompt.examples, prompt.queries]))
+        for row, _ in enumerate(prompt.queries, start=len(prompt.examples)):
+            node = tree.extend(len(context) - 1, [~row, *self.arrow])
+            tree.log_probs[node] = dict.fromkeys(self.answers, np.nan)
         return tree
 
 
 @torch_defaults()
 def embedding_moments(model: LanguageModel) -> tuple[Array, float]:
     """The mean of the token embeddings, and their root-mean-square distance from it."""
-    network = model.runner.model
-    layer = network.get_input_embeddings()  # called, not read: some models rescale their table
-    n_tokens = min(len(model.encoder.tokenizer), len(layer.weight))
-    total, squares = np.zeros(layer.weight.shape[1]), 0.0
-    for ids in torch.arange(n_tokens, device=network.device).split(_ROWS_AT_ONCE):
-        rows = layer(ids).cpu().double().numpy()
-        total, squares = total + rows.sum(axis=0), squares + np.square(rows).sum()
-    mean = total / n_tokens
-    return mean, float(np.sqrt(squares / n_tokens - mean @ mean))
+    layer = model.runner.model.get_input_embeddings()  # called: some models rescale their table
+    ids = torch.arange(min(len(model.encoder.tokenizer), len(model.table)))
+    variance, mean = torch.var_mean(layer(ids.to(model.table.device)).float(), 0, correction=0)
+    return mean.cpu().double().numpy(), float(variance.sum().sqrt())
 
 
 def letter_logits(model: LanguageModel, lines: Lines, prompts: Sequence[VectorPrompt]) -> Array:
     """``[prompt, query, letter]``, each query's up to a constant."""
-    trees = [lines.tree(prompt) for prompt in prompts]
-    return np.array(
-        [
-            [[values[node][token] for token in lines.answers] for node in tree.asked]
-            for tree, values in zip(trees, model.values(trees), strict=True)
-        ]
-    )
+    trees = model.runner.run(map(lines.tree, prompts))
+    return np.array([[list(own.values()) for own in tree.log_probs.values()] for tree in trees])

@@ -1,95 +1,124 @@
-"""Loading a causal language model by name or from a folder, or saying why that failed."""
+"""Loading a model by name or from a folder, or saying why that failed.
 
+Importing transformers takes seconds and reading records needs none of it, so it is imported late.
+"""
+
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
-from isotropy_icl._devices import Device, resolve_device
-from isotropy_icl._torch import torch_defaults
+from isotropy_icl._devices import Device, fastest_dtype
 from isotropy_icl.errors import IclError, InputError, unknown_name
-from isotropy_icl.language import kernels
-from isotropy_icl.language.folders import WEIGHT_SUFFIXES, is_folder, locate
-from isotropy_icl.language.forward import plain_logits
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-
+_DTYPES = ("float32", "bfloat16", "float16")
+# These decide the scores. A training log or a README beside them does not.
+_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".tiktoken")
 _MERGE = "Merge it into its base model with peft's merge_and_unload, and save that in a new folder."
+_NOT_CAUSAL = (
+    "The model {!r} is not a causal language model: it is an encoder, or has bidirectional "
+    "attention. Choose one that continues text, such as 'openai-community/gpt2'."
+)
+
+# Pathlib would raise for ``~old`` and for a very long name, and take "" for this folder.
+locate, _is_dir = os.path.expanduser, os.path.isdir
 
 
-@torch_defaults()
+def fingerprint(name: str) -> str | None:
+    """A digest of a model folder, so that retraining in place is not taken for the same model."""
+    if not _is_dir(locate(name)):
+        return None
+    digest = hashlib.sha256()
+    try:
+        for path in sorted(Path(locate(name)).iterdir()):
+            if path.is_file() and path.name.endswith((*_FILES, "merges.txt", "vocab.txt")):
+                with path.open("rb") as file:
+                    hashlib.file_digest(file, lambda: digest)
+    except OSError as error:
+        raise InputError(f"Cannot read the model folder {name!r}: {error}.") from None
+    return digest.hexdigest()[:16]
+
+
+def require_unchanged(name: str, planned: str | None) -> None:
+    if fingerprint(name) != planned:
+        raise InputError(f"The folder {name!r} is missing here, or its fingerprint has changed.")
+
+
 def fast_dtype(dtype: str, device: Device) -> str:
     """``dtype``, or a finer precision where the device would only emulate it."""
-    target = resolve_device(device)
-    if target.type == "cpu":
-        return dtype if kernels.available() else "float32"
-    with torch.cuda.device(target):
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    return "float16" if dtype == "bfloat16" and not native else dtype
+    target = torch.device(device)
+    if dtype == "bfloat16" and fastest_dtype(target) != torch.bfloat16:
+        dtype = "float16"
+    return "float32" if dtype == "float16" and target.type == "cpu" else dtype
 
 
 def load_config(name: str) -> Any:
-    with _loading(name):
-        if is_folder(name):
-            _check_folder(name)
+    """The configuration of a model, if it declares itself causal."""
+    with loading(name) as transformers:
+        if Path(locate(name), "adapter_config.json").exists():
+            raise InputError(f"The folder {name!r} holds a PEFT adapter, such as LoRA. {_MERGE}")
         config = transformers.AutoConfig.from_pretrained(locate(name), trust_remote_code=False)
-    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    encoder = masked and not getattr(config, "is_decoder", False)
-    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if encoder or config.is_encoder_decoder or not causal:
-        raise InputError(
-            f"The model {name!r} ({config.model_type}) is not a causal language model. "
-            "Choose one that continues text, such as 'openai-community/gpt2'."
-        )
-    text = config.get_text_config()
-    both_ways = getattr(text, "use_bidirectional_attention", None) in (True, "all")
-    if both_ways or getattr(text, "is_causal", None) is False:
-        raise _looks_ahead(name)
+    text, masked = config.get_text_config(), transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if (
+        type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        or (type(config) in masked and not getattr(config, "is_decoder", False))
+        or config.is_encoder_decoder
+        or getattr(text, "use_bidirectional_attention", None) in (True, "all")
+        or getattr(text, "is_causal", None) is False
+    ):
+        raise InputError(_NOT_CAUSAL.format(name))
     return config
 
 
 def load_tokenizer(name: str) -> Any:
-    with _loading(name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            locate(name), trust_remote_code=False
-        )
+    with loading(name) as transformers:
+        loaded = transformers.AutoTokenizer.from_pretrained(locate(name), trust_remote_code=False)
     # With its files absent, transformers builds a tokeniser that knows only special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+    if len(loaded) <= len(loaded.all_special_ids) + 1:
         raise InputError(f"The model {name!r} has no tokeniser files. Save the tokeniser with it.")
-    return tokenizer
+    return loaded
 
 
-def load_model(name: str, config: Any, dtype: str, device: torch.device) -> Any:
-    if dtype not in DTYPES:
-        raise unknown_name("dtype", dtype, DTYPES)
-    with _loading(name):
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+def load_model(name: str, config: Any, dtype: str, device: Device) -> Any:
+    """A frozen causal language model with all its weights."""
+    if dtype not in _DTYPES:
+        raise unknown_name("dtype", dtype, _DTYPES)
+    if getattr(config, "activation_function", None) == "gelu_new":
+        config.activation_function = "gelu_pytorch_tanh"  # the same function, in one operation
+    with loading(name) as transformers:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
             locate(name),
             config=config,
-            dtype=DTYPES[dtype],
+            dtype=getattr(torch, dtype),
             trust_remote_code=False,
             output_loading_info=True,
         )
-    model, report = loaded
     if missing := sorted(report["missing_keys"]):
-        raise InputError(
-            f"The model {name!r} lacks {len(missing)} of its weights, such as {missing[0]}, so "
-            "they would be random. Choose a checkpoint of a whole causal language model."
-        )
+        raise InputError(f"The model {name!r} lacks some of its weights, such as {missing[0]}.")
     model = model.to(device).eval().requires_grad_(False)
     for part in model.modules():
         if isinstance(part, transformers.PreTrainedModel):
             part.config.return_dict = True  # whatever it was saved with
     # Not every architecture declares that it looks ahead, so change a later token and see.
-    first, second = (plain_logits(model, input_ids=torch.tensor([[3, t]]))[0] for t in (4, 5))
+    pairs = torch.tensor([[[3, 4]], [[3, 5]]], device=device)
+    first, second = (plain_logits(model, input_ids=pair)[0] for pair in pairs)
     if (first - second).abs().max() > torch.finfo(model.dtype).eps ** 0.5 * first.abs().max():
-        raise _looks_ahead(name)
+        raise InputError(_NOT_CAUSAL.format(name))
     return model
+
+
+def plain_logits(model: Any, **inputs: torch.Tensor) -> torch.Tensor:
+    """``[position, token]``, from the model's own forward pass on one prompt."""
+    try:
+        return model(**inputs, use_cache=False).logits[0]
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # each architecture fails in its own way
+        raise InputError(f"The model {model.name_or_path!r} loads, but fails: {error!r}") from error
 
 
 def context_window(config: Any) -> int | None:
@@ -101,48 +130,16 @@ def context_window(config: Any) -> int | None:
 
 def revision(name: str) -> str | None:
     """A loaded model's commit on Hugging Face. A folder has none."""
-    if is_folder(name):
-        return None
-    config = transformers.utils.cached_file(name, "config.json", local_files_only=True)
-    return Path(config).parent.name if config else None
-
-
-def peak_bytes(name: str, dtype: str) -> float:
-    """Roughly what a worker needs: the weights as loaded, and as packed for this CPU's products."""
-    loaded = DTYPES[fast_dtype(dtype, "cpu")]
-    return 1e9 + _rough_weights(name) * (loaded.itemsize + kernels.product_dtype(loaded).itemsize)
-
-
-@cache
-def _rough_weights(name: str) -> int:
-    """Of a dense transformer of the model's width and depth."""
-    text = load_config(name).get_text_config()
-    sizes = ("hidden_size", "num_hidden_layers", "vocab_size")
-    width, depth, vocabulary = (getattr(text, size, 0) for size in sizes)
-    return (13 * depth * width + vocabulary) * width
-
-
-def _check_folder(name: str) -> None:
-    files = list(Path(locate(name)).iterdir())
-    if any(file.name == "adapter_config.json" for file in files):
-        raise InputError(f"The folder {name!r} holds a PEFT adapter, such as LoRA. {_MERGE}")
-    if not any(file.suffix in WEIGHT_SUFFIXES for file in files):
-        raise InputError(
-            f"The folder {name!r} holds no model weights as .safetensors or .bin files. Give the "
-            "folder that save_pretrained wrote, with config.json, the weights and the tokeniser."
-        )
-
-
-def _looks_ahead(name: str) -> InputError:
-    return InputError(
-        f"The model {name!r} has bidirectional attention, so it is not a causal language model: "
-        "its tokens see those that follow. Choose one that continues text."
-    )
+    with loading(name) as transformers:
+        config = transformers.utils.cached_file(locate(name), "config.json", local_files_only=True)
+    return None if _is_dir(locate(name)) else Path(config).parent.name
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
-    """Show download bars in a terminal only, and turn any failure into one message."""
+def loading(name: str) -> Iterator[Any]:
+    """Gives transformers, with bars in a terminal only, and turns any failure into one message."""
+    import transformers
+
     logging = transformers.logging
     hide = logging.is_progress_bar_enabled() and not os.isatty(2)
     verbosity = logging.get_verbosity()
@@ -150,38 +147,33 @@ def _loading(name: str) -> Iterator[None]:
     if hide:
         logging.disable_progress_bar()
     try:
-        yield
+        yield transformers
     except (IclError, MemoryError):
         raise
     except Exception as error:  # transformers, the hub client and safetensors share no base class
-        raise InputError(f"Cannot load the model {name!r}. {_remedy(name, error)}") from error
+        cause = (str(error).strip() or repr(error)).splitlines()[0][:300]
+        raise InputError(
+            f"Cannot load the model {name!r}. {_remedy(name, error, cause)}"
+        ) from error
     finally:
         logging.set_verbosity(verbosity)
         if hide:
             logging.enable_progress_bar()
 
 
-def _remedy(name: str, error: Exception) -> str:
-    reason = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
-    access = (
-        f"accept its licence at https://huggingface.co/{name}, then run `hf auth login` or set "
-        "HF_TOKEN"
-    )
-    if "custom code" in reason:
+def _remedy(name: str, error: Exception, cause: str) -> str:
+    if "custom code" in cause:
         return "It needs code from its own repository, which is never run."
-    if isinstance(error, ImportError):
-        return f"It needs a package that is not installed: {reason}"
-    if "does not recognize this architecture" in reason:
-        return f"Transformers {transformers.__version__} does not know it: {reason}"
-    if is_folder(name):
-        return f"Its folder is incomplete or damaged: {reason}"
-    if name.startswith(("/", ".", "~")) or "\\" in name or name.count("/") > 1:
+    if isinstance(error, ImportError) or "does not recognize this architecture" in cause:
+        return f"It needs a package that is missing or too old: {cause}"
+    if _is_dir(locate(name)):
+        return f"Its folder is damaged, or is not one that save_pretrained wrote: {cause}"
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         return "There is no such folder."
-    if "model_type" in reason or "appear to have a file named config.json" in reason:
+    if "model_type" in cause or "appear to have a file named config.json" in cause:
         return f"It has no config.json of a whole model. Is it a LoRA adapter? {_MERGE}"
-    if "gated" in reason.lower():
-        return f"It is gated: {access}."
     return (
-        "It is not a folder here, and Hugging Face did not provide it. Check the spelling and "
-        f"the network. If it is gated or private, {access}. The cause: {reason}"
+        "It is not a folder here, and Hugging Face did not provide it. Check the spelling and the "
+        f"network. If it is gated, accept its licence at https://huggingface.co/{name}, then run "
+        f"`hf auth login` or set HF_TOKEN. The cause: {cause}"
     )

@@ -21,7 +21,7 @@ from isotropy_icl.experiments.llm.settings import (
     studies,
 )
 from isotropy_icl.language import geometry, prompts
-from isotropy_icl.language.folders import fingerprint, require_unchanged
+from isotropy_icl.language.pretrained import fingerprint, require_unchanged
 from isotropy_icl.language.words import Words
 from isotropy_icl.runs.experiment import Comparison, Context, Experiment, Record, Result, State
 
@@ -59,12 +59,12 @@ class Llm(Experiment[LlmSettings, LlmUnit]):
         return f"{llm_tables.short_name(unit.model)} {part} {unit.check or ''}".strip()
 
     def check(self, settings: LlmSettings, units: Sequence[LlmUnit]) -> None:
-        from isotropy_icl.language import pretrained, tokens
+        from isotropy_icl.language import pretrained
 
         words = self.inputs(settings)
         for model in dict.fromkeys(unit.model for unit in units):
             window = pretrained.context_window(pretrained.load_config(model))
-            encoder = tokens.Encoder(pretrained.load_tokenizer(model), settings.chat_template)
+            encoder = prompts.Encoder(pretrained.load_tokenizer(model), settings.chat_template)
             lengths = prompts.longest_prompts(
                 words, settings.patterns, settings.layout, encoder, settings.instruction
             )
@@ -144,11 +144,6 @@ class Llm(Experiment[LlmSettings, LlmUnit]):
         n_tokens = 5.4 * n_lines + 3.4 * unit.n_prompts * len(unit.patterns)
         a_token = 1.2e-3 if unit.dtype == "bfloat16" else 2.5e-3
         return n_tokens * a_token * SLOWER.get(unit.model, 1)
-
-    def memory(self, unit: LlmUnit) -> float:
-        from isotropy_icl.language import pretrained
-
-        return pretrained.peak_bytes(unit.model, unit.dtype)
 
 
 EXPERIMENT = Llm()

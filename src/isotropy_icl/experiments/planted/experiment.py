@@ -18,7 +18,7 @@ from isotropy_icl.experiments.planted.settings import (
     PlantedUnit,
     plan_units,
 )
-from isotropy_icl.language.folders import require_unchanged
+from isotropy_icl.language.pretrained import require_unchanged
 from isotropy_icl.runs.experiment import Comparison, Context, Experiment, Record, Result, State
 
 if TYPE_CHECKING:
@@ -45,11 +45,11 @@ class Planted(Experiment[PlantedSettings, PlantedUnit]):
         return f"{short_name(unit.model)} {cell}"
 
     def check(self, settings: PlantedSettings, units: Sequence[PlantedUnit]) -> None:
-        from isotropy_icl.language import planting, pretrained, tokens
+        from isotropy_icl.language import planting, pretrained, prompts
 
         for model in dict.fromkeys(unit.model for unit in units):
             window = pretrained.context_window(pretrained.load_config(model))
-            encoder = tokens.Encoder(pretrained.load_tokenizer(model), chat_template=False)
+            encoder = prompts.Encoder(pretrained.load_tokenizer(model), chat_template=False)
             lines = planting.Lines(encoder, len(settings.patterns[0]))
             length = lines.length(max(map(sum, settings.patterns)))
             if window and length > window:
@@ -98,11 +98,6 @@ class Planted(Experiment[PlantedSettings, PlantedUnit]):
     def cost(self, unit: PlantedUnit) -> float:
         a_token = (1e-3 if unit.dtype == "bfloat16" else 2e-3) * SLOWER.get(unit.model, 1)
         return unit.n_contexts * _rough_tokens(unit) * a_token
-
-    def memory(self, unit: PlantedUnit) -> float:
-        from isotropy_icl.language import pretrained
-
-        return pretrained.peak_bytes(unit.model, unit.dtype)
 
 
 EXPERIMENT = Planted()

@@ -13,7 +13,7 @@ from isotropy_icl.experiments.llm.settings import (
     Count,
     Name,
 )
-from isotropy_icl.language.folders import fingerprint
+from isotropy_icl.language.pretrained import fingerprint
 from isotropy_icl.runs.experiment import Settings
 
 GPT2 = "openai-community/gpt2"
