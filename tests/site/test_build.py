@@ -15,8 +15,7 @@ import isotropy_icl as icl
 from isotropy_icl._project import shipped_root
 from isotropy_icl.runs.provenance import code_provenance
 from isotropy_icl.site.build import _kept_run, _publish, build_book
-from isotropy_icl.site.download import standalone
-from isotropy_icl.site.figures import save_figures
+from isotropy_icl.site.download import save_figures, standalone
 from isotropy_icl.site.sources import copy_sources, read_notebooks, select
 
 CHAPTER = """\

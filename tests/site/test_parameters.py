@@ -2,7 +2,7 @@ import pytest
 
 import isotropy_icl as icl
 from isotropy_icl._values import read_value
-from isotropy_icl.site.parameters import with_values
+from isotropy_icl.site.sources import with_values
 
 
 @pytest.mark.parametrize(

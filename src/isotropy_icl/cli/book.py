@@ -64,6 +64,6 @@ def figures(
     to: Annotated[Path, typer.Option(metavar="DIR", help="Where the files go.")] = Path("figures"),
 ) -> None:
     """Save an executed notebook's figures as PDF and PNG, and their data as CSV."""
-    from isotropy_icl.site.figures import save_figures
+    from isotropy_icl.site.download import save_figures
 
     print(f"Saved {', '.join(save_figures(notebook, to))} in {to}")

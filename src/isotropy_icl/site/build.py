@@ -28,7 +28,6 @@ from isotropy_icl.site.download import ARCHIVE, write_archive
 from isotropy_icl.site.execute import Executed, default_workers, execute_all
 from isotropy_icl.site.ledger import write_ledger
 from isotropy_icl.site.pages import EXTRA, write_chapter, write_placeholder
-from isotropy_icl.site.parameters import declared_type
 
 _WORK = "isotropy-icl-work"
 _REPOSITORY_VARIABLE = "ISOTROPY_ICL_REPOSITORY"
@@ -49,9 +48,8 @@ def build_book(
     """Build the site in ``out/html``. Until the last step, the site already there is untouched."""
     check_profile(profile)
     hardware = describe_hardware(device)
-    workers = whole_number(
-        "--workers", default_workers(profile, device) if workers is None else workers
-    )
+    workers = default_workers(profile, device) if workers is None else workers
+    whole_number("--workers", workers)
     root, site, work = sources.find_sources(), out / "html", out.resolve() / _WORK
     notebooks = sources.read_notebooks(root)
     chosen = sources.select(notebooks, only)
@@ -73,9 +71,10 @@ def build_book(
             shutil.rmtree(work / scratch, ignore_errors=True)
         finished = execute_all(chosen, parameters, work, workers, keep_going)
         today = f"{datetime.now(UTC):%Y-%m-%d}"
-        for name, (content, seconds) in finished.items():
+        origin = f"Kept from a build on {today}, at the `{profile}` profile, on {hardware}."
+        for name, content in finished.items():
             changed = bool(parameters[name].keys() - options.keys())
-            runs[name] = Executed(name, content, seconds, today, profile, hardware, commit, changed)
+            runs[name] = Executed(name, content, profile, origin, commit, changed)
 
         stage, shown = Path(temporary), [runs[n.name] for n in notebooks if n.name in runs]
         _stage(root, _announced(config, shown), stage)
@@ -88,9 +87,7 @@ def build_book(
         _publish(_render(stage), site)
         (work / "kept").mkdir(exist_ok=True)
         for name in finished:
-            (work / "kept" / f"{name}.json").write_text(
-                json.dumps(vars(runs[name]) | {"kept": True})
-            )
+            (work / "kept" / f"{name}.json").write_text(json.dumps(vars(runs[name])))
     return site
 
 
@@ -100,7 +97,7 @@ def _kept_run(name: str, site: Path, work: Path) -> Executed | None:
         return None
     try:
         fields = json.loads((work / "kept" / f"{name}.json").read_text())
-        return Executed(**fields | {"content": nbformat.from_dict(fields["content"])})
+        return Executed(**nbformat.from_dict(fields | {"kept": True}))
     except (OSError, ValueError, TypeError, KeyError):
         raise InputError(
             f"{site} has a finished chapter {name} that --only would lose, since its run is not in "
@@ -143,7 +140,7 @@ def _parameters(
         notebook: {name: value for name, value in options.items() if name in own}
         | {
             # As JSON has them, since papermill writes a tuple or a set as text.
-            name: to_jsonable_python(read_value(name, text, declared_type(own[name].annotation)))
+            name: to_jsonable_python(read_value(name, text, own[name]))
             for name, text in texts.items()
             if name in own
         }

@@ -1,16 +1,20 @@
-"""What a reader takes away: a chapter that runs by itself, and the sources behind the site."""
+"""What a reader takes away: a chapter that runs by itself, its figures, and the site's sources."""
 
+import base64
 import copy
 import re
 from pathlib import Path, PurePosixPath
 from zipfile import ZIP_DEFLATED, ZipFile
 
+import nbformat
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell
 
 from isotropy_icl import __version__
 from isotropy_icl._project import shipped_root
 from isotropy_icl.chapter.notebook import RECORD_KEY
+from isotropy_icl.errors import InputError
+from isotropy_icl.site.execute import record_of
 from isotropy_icl.site.sources import has_tag, listed_pages
 
 ARCHIVE = "downloads/isotropy-icl.zip"
@@ -93,3 +97,31 @@ def _installation(repository: str, commit: str | None) -> NotebookNode:
         'if importlib.util.find_spec("isotropy_icl") is None:\n'
         f"    %pip install --quiet {{flags}} git+{repository}" + (f"@{commit}" if commit else "")
     )
+
+
+def figure_files(output: NotebookNode) -> dict[str, bytes]:
+    """The picture as PNG and PDF, and its data as CSV, by file name."""
+    record = record_of(output)
+    encoded = {"png": output.data["image/png"], "pdf": record["pdf"], "csv": record["csv"]}
+    name = Path(record["name"]).name
+    return {f"{name}.{kind}": base64.b64decode(text) for kind, text in encoded.items()}
+
+
+def save_figures(notebook: Path, folder: Path) -> list[str]:
+    """Write every figure's files, or none if one would replace another file."""
+    try:
+        outputs = [o for cell in nbformat.read(notebook, 4).cells for o in cell.get("outputs", [])]
+    except (ValueError, AttributeError, nbformat.ValidationError):
+        raise InputError(f"{notebook} is not an .ipynb notebook.") from None
+    files: dict[str, bytes] = {}
+    for output in outputs:
+        files |= figure_files(output) if "pdf" in record_of(output) else {}
+    if not files:
+        raise InputError(f"{notebook} holds no figure of a chapter. Run it with papermill first.")
+    for name, content in files.items():
+        if (folder / name).exists() and (folder / name).read_bytes() != content:
+            raise InputError(f"{folder / name} already exists. Move it, or use another --to.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return list(files)

@@ -20,7 +20,7 @@ from nbclient.exceptions import DeadKernelError
 from isotropy_icl._devices import ONE_THREAD, free_memory, resolve_device, usable_cores
 from isotropy_icl.chapter.notebook import RECORD_KEY
 from isotropy_icl.errors import IclError
-from isotropy_icl.site.sources import Notebook, has_tag
+from isotropy_icl.site.sources import Notebook
 
 PORTABLE_KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 _START = ["-m", "ipykernel_launcher", "--log-level=CRITICAL", "-f"]
@@ -41,18 +41,16 @@ class _OwnKernel(AsyncKernelManager):
 
 @dataclass(frozen=True)
 class Executed(Notebook):
-    seconds: float
-    date: str
     profile: str
-    hardware: str
+    origin: str  # what a later build says of it
     commit: str | None
     changed: bool  # by --set
     kept: bool = False  # from an earlier build
 
-    def records(self, kind: str) -> list[dict[str, Any]]:
-        """What the notebook's `Chapter` showed, of one kind."""
+    def records(self, *kinds: str) -> list[dict[str, Any]]:
+        """What the notebook's `Chapter` showed, of these kinds."""
         outputs = (output for cell in self.content.cells for output in cell.get("outputs", []))
-        return [record for output in outputs if (record := record_of(output)).get("kind") == kind]
+        return [record for record in map(record_of, outputs) if record.get("kind") in kinds]
 
 
 def record_of(output: nbformat.NotebookNode) -> dict[str, Any]:
@@ -71,8 +69,8 @@ def execute_all(
     work: Path,
     workers: int,
     keep_going: bool,
-) -> dict[str, tuple[nbformat.NotebookNode, float]]:
-    """Each notebook as it ran, and its seconds. All are saved in ``work/executed``."""
+) -> dict[str, nbformat.NotebookNode]:
+    """Each notebook as it ran. All are saved in ``work/executed``."""
     (work / "executed").mkdir(parents=True)
     # Both would log a traceback for a failure, or a Ctrl-C, that is reported in words.
     for logger in ("papermill", "asyncio"):
@@ -87,7 +85,7 @@ def execute_all(
             for number, future in enumerate(as_completed(names), 1):
                 try:
                     finished[names[future]] = future.result()
-                    outcome = f"{future.result()[1]:.0f} s"
+                    outcome = f"{future.result().metadata.papermill.duration:.0f} s"
                 except IclError as error:
                     if not keep_going:
                         raise
@@ -111,12 +109,9 @@ def _stop_kernels() -> None:
                 child.kill()
 
 
-def _execute(
-    notebook: Notebook, parameters: dict[str, Any], work: Path
-) -> tuple[nbformat.NotebookNode, float]:
+def _execute(notebook: Notebook, parameters: dict[str, Any], work: Path) -> nbformat.NotebookNode:
     path = work / "executed" / f"{notebook.name}.ipynb"
     notebook.content.metadata.kernelspec = nbformat.from_dict(PORTABLE_KERNEL)
-    start = time.perf_counter()
     try:
         content = papermill.execute_notebook(
             notebook.content,
@@ -134,7 +129,7 @@ def _execute(
     # After Ctrl-C or sys.exit(), papermill returns half a notebook without complaint.
     if any(_status(cell) != "completed" for cell in content.cells):
         raise _failure(notebook, path, "It was interrupted, or it exited early.")
-    return content, time.perf_counter() - start
+    return content
 
 
 def _status(cell: nbformat.NotebookNode) -> str | None:
@@ -142,11 +137,9 @@ def _status(cell: nbformat.NotebookNode) -> str | None:
 
 
 def _failure(notebook: Notebook, path: Path, cause: str) -> IclError:
+    added = {"injected-parameters", "papermill-error-cell-tag"}
     cells = [
-        cell
-        for cell in nbformat.read(path, as_version=4).cells
-        if not has_tag(cell, "injected-parameters")
-        and not has_tag(cell, "papermill-error-cell-tag")
+        c for c in nbformat.read(path, 4).cells if added.isdisjoint(c.metadata.get("tags", []))
     ]
     stopped = [n for n, cell in enumerate(cells) if _status(cell) != "completed"]
     index = stopped[0] if stopped else len(cells) - 1

@@ -13,7 +13,7 @@ from isotropy_icl import __version__
 from isotropy_icl._devices import describe_hardware
 from isotropy_icl.chapter.claims import OURS, Claim, Verdict
 from isotropy_icl.site.execute import Executed
-from isotropy_icl.site.pages import EXTRA, badge, earlier_build
+from isotropy_icl.site.pages import EXTRA, badge
 from isotropy_icl.site.sources import read_yaml
 
 _PACKAGES = ("torch", "numpy", "scipy", "transformers", "papermill", "jupyter-book")
@@ -90,8 +90,8 @@ def _status(runs: list[Executed], profile: str, device: str) -> str:
     for run in runs:
         origin = " ".join(record["text"] for record in run.records("provenance"))
         page = f"[{run.title}](notebooks/{run.name}.ipynb)"
-        notes = f"{earlier_build(run)} {origin or 'Computed live.'}"
-        rows.append((page, f"{run.seconds:.0f} s", notes))
+        notes = f"{run.origin if run.kept else ''} {origin or 'Computed live.'}"
+        rows.append((page, f"{run.content.metadata.papermill.duration:.0f} s", notes))
     versions = ", ".join(f"{name} {version(name)}" for name in _PACKAGES)
     return (
         f"Built on {datetime.now(UTC):%Y-%m-%d} at the `{profile}` profile, on "

@@ -5,7 +5,6 @@ import copy
 import re
 from html import escape
 from pathlib import Path
-from typing import Any
 
 import nbformat
 from nbformat import NotebookNode
@@ -13,11 +12,9 @@ from nbformat.v4 import new_markdown_cell, new_notebook
 
 from isotropy_icl.chapter.claims import Claim, Verdict
 from isotropy_icl.errors import IclError
-from isotropy_icl.site.download import ARCHIVE, standalone
+from isotropy_icl.site.download import ARCHIVE, figure_files, standalone
 from isotropy_icl.site.execute import PORTABLE_KERNEL, Executed, record_of
-from isotropy_icl.site.figures import figure_files
-from isotropy_icl.site.parameters import with_values
-from isotropy_icl.site.sources import Notebook, has_tag
+from isotropy_icl.site.sources import Notebook, has_tag, with_values
 
 # The publishing workflow pushes the executed notebooks to this branch, for Colab to open.
 _NOTEBOOK_BRANCH = "notebooks"
@@ -35,6 +32,7 @@ _FIGURE = """\
 
 </figcaption></figure>"""
 _FOLDS = {
+    "profile: str": "the parameters of this run",
     "Chapter(": "the imports and sizes",
     "chapter.figure(": "how it is drawn",
     "chapter.claim(": "how it is judged",
@@ -42,7 +40,7 @@ _FOLDS = {
 
 
 def write_chapter(run: Executed, stage: Path, repository: str) -> None:
-    names = [(kind, _name(r)) for kind in ("figure", "claim") for r in run.records(kind)]
+    names = [(r["kind"], r.get("claim", r)["name"]) for r in run.records("figure", "claim")]
     if repeated := sorted({name for name in names if names.count(name) > 1}):
         raise IclError(f"notebooks/{run.name}.py uses these names twice: {repeated}.")
     files = stage / EXTRA / "downloads" / run.name
@@ -50,7 +48,7 @@ def write_chapter(run: Executed, stage: Path, repository: str) -> None:
     page = [part for cell in _tidy_cells(run, "values") for part in _page_cells(cell, files)]
     if page and page[0].cell_type == "markdown":
         title, _, opening = page[0].source.partition("\n")
-        note = _boxed("provenance", earlier_build(run)) if run.kept else ""
+        note = _boxed("provenance", run.origin) if run.kept else ""
         page[0].source = "\n\n".join([title, _links(run.name, repository), note, opening])
     for cell in (cell for cell in page if cell.cell_type == "markdown"):
         cell.source = _CITATION.sub(r'<a href="../related-work.html#\2">\1</a>', cell.source)
@@ -60,19 +58,9 @@ def write_chapter(run: Executed, stage: Path, repository: str) -> None:
     _write(download, files.parent / f"{run.name}.ipynb")
 
 
-def earlier_build(run: Executed) -> str:
-    if not run.kept:
-        return ""
-    return f"Kept from a build on {run.date}, at the `{run.profile}` profile, on {run.hardware}."
-
-
 def write_placeholder(notebook: Notebook, stage: Path) -> None:
     text = f"# {notebook.title}\n\nThis build left the chapter out, because of `--only`."
     _write([new_markdown_cell(text)], stage / "notebooks" / f"{notebook.name}.ipynb")
-
-
-def _name(record: dict[str, Any]) -> str:
-    return record.get("claim", record)["name"]
 
 
 def _tidy_cells(run: Executed, which: str) -> list[NotebookNode]:
@@ -107,11 +95,9 @@ def _page_cells(cell: NotebookNode, files: Path) -> list[NotebookNode]:
         return [opening, cell, *shown, new_markdown_cell("</details>")]
     if cell.source.startswith("chapter.say(") and not cell.outputs:
         return shown
-    if has_tag(cell, "parameters"):
-        cell.metadata.tags.append("hide-input")
-    if has_tag(cell, "hide-input"):
+    if has_tag(cell, "hide-input") or has_tag(cell, "parameters"):
         what = next((what for call, what in _FOLDS.items() if call in cell.source), "the code")
-        what = "the parameters of this run" if has_tag(cell, "parameters") else what
+        cell.metadata.tags = ["hide-input"]
         cell.metadata.mystnb = {"code_prompt_show": f"Show {what}", "code_prompt_hide": "Hide"}
     return [cell, *shown]
 
@@ -126,14 +112,17 @@ def _markdown(output: NotebookNode, files: Path) -> str:
         case "claim":
             claim = Claim(**record["claim"])
             head = f"<strong>{escape(claim.reference)}</strong> {badge(claim.verdict)}"
+            style = f"claim {Verdict(claim.verdict).name.lower()}"
             text = f"{head} {claim.statement}\n\n{claim.details()}"
-            return _boxed(
-                f"claim {Verdict(claim.verdict).name.lower()}", text, f"claim-{claim.name}"
-            )
+            return _boxed(style, text, f"claim-{claim.name}")
         case "table":
             return _boxed("scrolls", record["html"]) + _boxed("result-note", record["caption"])
         case "figure":
-            return _figure(record, figure_files(output), files)
+            narrow = {f"{record['name']}-narrow.png": base64.b64decode(record["narrow"])}
+            for file, data in (figure_files(output) | narrow).items():
+                (files / file).write_bytes(data)
+            address = f"../downloads/{files.name}/{record['name']}"
+            return _FIGURE.format_map(record | {"address": address, "alt": escape(record["alt"])})
     return ""
 
 
@@ -144,15 +133,6 @@ def badge(verdict: str) -> str:
 def _boxed(classes: str, markdown: str, anchor: str = "") -> str:
     named = anchor and f' id="{anchor}"'
     return f'<div class="{classes}"{named}>\n\n{markdown}\n\n</div>\n\n'
-
-
-def _figure(record: dict[str, Any], content: dict[str, bytes], files: Path) -> str:
-    name = record["name"]
-    content[f"{name}-narrow.png"] = base64.b64decode(record["narrow"])
-    for file, data in content.items():
-        (files / file).write_bytes(data)
-    address = f"../downloads/{files.name}/{name}"
-    return _FIGURE.format_map(record | {"address": address, "alt": escape(record["alt"])})
 
 
 def _links(name: str, repository: str) -> str:

@@ -1,7 +1,8 @@
 """Finding the book's sources, reading its notebooks, and copying them out for editing."""
 
+import ast
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ from nbformat import NotebookNode
 
 from isotropy_icl._project import shipped_root
 from isotropy_icl.errors import InputError, unknown_name
-from isotropy_icl.site.parameters import declarations
 
 SOURCE_FILES = ("_config.yml", "_toc.yml")
 SOURCE_FOLDERS = ("book", "notebooks")
@@ -31,12 +31,29 @@ class Notebook:
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """Each parameter's line of the syntax tree, by name."""
+        """Each parameter's type, by name. It must be built in."""
         cells = [cell for cell in self.content.cells if has_tag(cell, "parameters")]
         try:
-            return declarations(cells[0].source) if cells else {}
-        except SyntaxError as error:
-            raise InputError(f"The parameters cell of {self.name} is not Python: {error}") from None
+            lines = _declarations(cells[0].source) if cells else {}
+            return {name: eval(ast.unparse(line.annotation), {}) for name, line in lines.items()}
+        except (SyntaxError, NameError) as error:
+            raise InputError(f"Cannot read the parameters cell of {self.name}: {error}") from None
+
+
+def _declarations(source: str) -> dict[str, ast.AnnAssign]:
+    lines = (line for line in ast.parse(source).body if isinstance(line, ast.AnnAssign))
+    return {ast.unparse(line.target): line for line in lines}
+
+
+def with_values(source: str, values: Mapping[str, Any]) -> str:
+    """The parameters cell with ``values`` in place of its defaults, and its comments kept."""
+    lines = source.encode().splitlines()  # ast counts columns in bytes
+    for name, node in reversed(_declarations(source).items()):
+        if name in values and node.end_lineno:
+            line = f"{name}: {ast.unparse(node.annotation)} = {values[name]!r}".encode()
+            comment = lines[node.end_lineno - 1][node.end_col_offset :]
+            lines[node.lineno - 1 : node.end_lineno] = [line + comment]
+    return b"\n".join(lines).decode()
 
 
 def has_tag(cell: NotebookNode, tag: str) -> bool:

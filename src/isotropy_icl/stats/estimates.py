@@ -214,6 +214,7 @@ class Estimate:
         """One minus the values: an accuracy from an error rate."""
         return replace(self, value=1 - self.value, skew=-self.skew)
 
+    @np.errstate(invalid="ignore")  # an interval may be unbounded
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
         """The lower and upper ends."""
         value, stderr, freedom, trials, skew = self._fields()
