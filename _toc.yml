@@ -52,7 +52,6 @@ parts:
           - file: manual/checkpoints
           - file: manual/runs
           - file: manual/gpu
-          - file: manual/ci
           - file: manual/command-line
           - file: manual/library
           - file: manual/toolkit
@@ -60,4 +59,3 @@ parts:
           - file: manual/limits
           - file: manual/benchmarks
           - file: manual/add-a-chapter
-          - file: manual/source-map
