@@ -27,12 +27,13 @@ def write_ledger(runs: list[Executed], stage: Path, profile: str, device: str) -
     papers: dict[str, list[Row]] = {item: [] for item in items}
     ours, entries, counts = [], [], Counter[str]()
     for run in runs:
+        subject = run.title.rpartition(": ")[2]  # without the number of the paper's theorem
         for claim in (Claim(**record["claim"]) for record in run.records("claim")):
             link = f"notebooks/{run.name}.html#claim-{claim.name}"
             entries.append(asdict(claim) | {"item": claim.item, "link": link})
             if claim.is_ours:
-                topic = run.title.partition(":")[0] if claim.reference == OURS else claim.reference
-                ours.append(_row(topic, claim, link))
+                topic = subject if claim.reference == OURS else claim.reference
+                ours.append(_row(topic[0].upper() + topic[1:], claim, link))
             else:
                 papers.setdefault(claim.reference, []).append(_row(claim.reference, claim, link))
                 counts[claim.verdict] += not claim.slip
@@ -79,8 +80,8 @@ def _tally(counts: Counter[str]) -> str:
     ]
     failed, mended = counts[Verdict.FAILS], counts[Verdict.CORRECTED]
     return (
-        f"Of the paper's {counts.total()} results that have a verdict, {failed + mended or 'none'} "
-        f"failed as stated, and {failed or 'none'} failed with no correction that passes.\n\n"
+        f"Of the paper's {counts.total()} results, {failed or 'none'} failed outright, and "
+        f"{mended or 'none'} needed a correction.\n\n"
         f'<p class="tally">{" ".join(parts)}</p>'
     )
 
