@@ -17,7 +17,8 @@ class GaussianClasses:
         residuals = np.concatenate([rows - mean for rows, mean in zip(classes, means, strict=True)])
         freedom, (squares, axes) = sizes.sum() - len(sizes), principal_axes(residuals)
         sample = np.pad(squares / freedom, (0, dim - len(squares)))
-        self.variances = sample.mean() + _trust(sample, freedom) * (sample - sample.mean())
+        trust = _trust(sample.sum(), sample @ sample, dim, freedom)
+        self.variances = sample.mean() + trust * (sample - sample.mean())
 
         # The noise is round where no residual reached, so any axes will do there.
         left, lengths, _ = np.linalg.svd(means - means @ axes.T @ axes, full_matrices=False)
@@ -34,9 +35,10 @@ class GaussianClasses:
 
         self.roots, self.trust = [], []  # each class's covariance is its root.T @ root
         for rows in np.split(residuals, sizes.cumsum()[:-1]):
-            own, directions = principal_axes(rows / np.sqrt(len(rows) - 1))
-            self.roots.append((np.sqrt(own)[:, None] * directions @ axes.T).astype(np.float32))
-            self.trust.append(_trust(np.pad(own, (0, dim - len(own))), len(rows) - 1))
+            root = (np.linalg.qr(rows, "r") if len(rows) > dim else rows) / np.sqrt(len(rows) - 1)
+            gram = root @ root.T
+            self.roots.append(root.astype(np.float32) @ axes.T.astype(np.float32))
+            self.trust.append(_trust(gram.trace(), np.square(gram).sum(), dim, len(rows) - 1))
 
     def draw(self, episodes: Episodes, rng: np.random.Generator) -> tuple[Array, Array]:
         """Class means ``[task, place, dim]`` and queries, each with its own class's covariance."""
@@ -69,10 +71,9 @@ class GaussianClasses:
         return means + spread_of_means * rng.standard_normal(means.shape, np.float32), query
 
 
-def _trust(variances: Array, freedom: int) -> float:
-    """A sample's variances are too uneven. With this share of that kept, tr Σ² is unbiased."""
-    total, second = variances.sum(), variances @ variances
-    if freedom < 2 or (seen := second - total * variances.mean()) <= 0:
+def _trust(total: float, second: float, dim: int, freedom: int) -> float:
+    """From a sample's tr Σ and tr Σ², the share of its unevenness that leaves tr Σ² unbiased."""
+    if freedom < 2 or (seen := second - total**2 / dim) <= 0:
         return 0.0
     unbiased = (second - total**2 / freedom) * freedom**2 / ((freedom - 1) * (freedom + 2))
     return float(np.sqrt(np.clip(1 - (second - unbiased) / seen, 0, 1)))
