@@ -48,14 +48,12 @@ parts:
           - file: manual/own-embeddings
           - file: manual/own-models
           - file: manual/own-model-and-words
-          - file: manual/planted
-          - file: manual/checkpoints
+          - file: manual/experiments
           - file: manual/runs
           - file: manual/gpu
           - file: manual/command-line
           - file: manual/library
           - file: manual/toolkit
-          - file: manual/records
           - file: manual/limits
           - file: manual/benchmarks
           - file: manual/add-a-chapter

@@ -13,7 +13,6 @@ from tempfile import TemporaryDirectory
 from isotropy_icl._project import shipped_root
 from isotropy_icl.cli.runs import CHAPTERS
 from isotropy_icl.experiments import get_experiment
-from isotropy_icl.runs.export import copy_records
 from isotropy_icl.runs.plan import Plan
 from isotropy_icl.runs.store import Store
 from isotropy_icl.site.sources import read_notebooks
@@ -28,13 +27,13 @@ def adopt_finished(folder):
     """Copy finished work to where notebooks read, and return the chapters that can show it."""
     store, studies = Store(shipped_root() / "results", folder), {}
     for name in CHAPTERS:
-        studies[name] = Plan.of(get_experiment(name), "paper", {}, store).results()
+        studies[name] = Plan(get_experiment(name), "paper", {}, store).results()
     unfinished = {part(name, unit) for name, study in studies.items() for unit in study.missing}
     gaining, waiting = set(), set()
     for name, study in studies.items():
         done = [r for r in study.records if part(name, r.unit) not in unfinished]
         new = [record for record in done if record.path.is_relative_to(folder)]
-        copy_records(name, new, Store.at())
+        Store.at().copy(name, new)
         if new:
             gaining.add(CHAPTERS[name])
         if not done:

@@ -16,7 +16,7 @@ import transformers
 from timing import median_seconds, print_table
 
 from isotropy_icl import LabelScorer
-from isotropy_icl.experiments.llm.settings import PAPER_PATTERNS, RECORDED_MODELS
+from isotropy_icl.experiments.llm import PAPER_PATTERNS, RECORDED_MODELS
 from isotropy_icl.language import prompts, wordnet
 from isotropy_icl.language.words import read_words
 

@@ -63,7 +63,7 @@ warnings.filterwarnings("ignore", "IProgress not found")  # transformers, in a k
 # ```
 #
 # One such list of examples is a *context*, and serves several queries. The answers come from the
-# experiment `planted`. Change one of [its settings](../manual/planted.md), and this page computes
+# experiment `planted`. Change one of [its settings](../manual/experiments.md), and this page computes
 # that study.
 
 # %%

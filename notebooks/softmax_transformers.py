@@ -44,7 +44,7 @@ chapter = Chapter(globals())
 # encoding, so the order of the examples cannot matter.
 #
 # Training is too slow for a page, so we read the records that `isotropy-icl run` leaves. A *run* is
-# one model trained from one seed. [The manual](../manual/checkpoints.md) shows how to train your own,
+# one model trained from one seed. [The manual](../manual/experiments.md) shows how to train your own,
 # and lists our choices where the paper leaves a detail open.
 
 # %%

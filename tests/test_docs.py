@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import typer
+from inline_workers import inline_workers
 from rehearsal import cells_of, rehearse
 from shape import shape_faults
 
@@ -18,9 +19,8 @@ import isotropy_icl as icl
 from isotropy_icl import cli
 from isotropy_icl._project import shipped_root
 from isotropy_icl.experiments import get_experiment
-from isotropy_icl.experiments.llm.settings import RECORDED_MODELS
+from isotropy_icl.experiments.llm import RECORDED_MODELS
 from isotropy_icl.language import wordnet
-from isotropy_icl.runs import local
 
 ROOT = shipped_root()
 README, MANUAL = ROOT / "README.md", ROOT / "book/manual"
@@ -49,7 +49,7 @@ def test_every_command_parses(page):
             subprocess.run(["make", "--dry-run", *words[1:]], cwd=ROOT, check=True)
 
 
-@pytest.mark.parametrize("page", [README, MANUAL / "checkpoints.md"], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [README, MANUAL / "experiments.md"], ids=lambda page: page.stem)
 def test_the_first_python_example_prints_a_result(page, capsys):
     exec(blocks(page, "python")[0], {})
     assert re.search(r"0\.\d", capsys.readouterr().out)
@@ -82,15 +82,12 @@ def follow(tmp_path, monkeypatch, real, capfd):
     """Runs a page's commands as written, on profiles so small that hours become seconds."""
     for model in RECORDED_MODELS:
         real(model)
-    sizes = {"transformer": TINY_TRAINING, "linear": TINY_TRAINING}
+    sizes = dict.fromkeys(["transformer", "linear", "training_mix"], TINY_TRAINING)
+    sizes["planted"] = {"patterns": ((1, 1, 1),), "stable_ranks": (2.0,), "other_scales": ()}
     for name, size in (sizes | {"llm": TINY_STUDY | {"n_subsets": 4}}).items():
-        kind = type(get_experiment(name))
-
-        def tiny(self, profile, full=kind.settings, size=size):
-            return full(self, profile).model_copy(update=size)
-
-        monkeypatch.setattr(kind, "settings", tiny)
-    monkeypatch.setattr(local, "usable_cores", lambda: 1)
+        profiles = get_experiment(name).PROFILES
+        for profile, full in profiles.items():
+            monkeypatch.setitem(profiles, profile, full.model_copy(update=size))
     monkeypatch.setattr(cli.options, "stop_at_ctrl_c", lambda *_: None)
     monkeypatch.chdir(tmp_path)
     shutil.copy(wordnet.TABLE, "words.csv")
@@ -104,7 +101,8 @@ def follow(tmp_path, monkeypatch, real, capfd):
                 assert not cli.app(words, standalone_mode=False), words
         return capfd.readouterr().out
 
-    return run
+    with inline_workers():
+        yield run
 
 
 def run_python(page, index, **names):
@@ -118,15 +116,15 @@ def test_the_manual_of_runs_and_records(follow):
     assert "recomputed and agree" in printed
     assert "could not be recomputed" not in printed
     assert "Copied 6 records" in printed
-    found = run_python("runs.md", -1, profile="recorded", device="cpu", results=None)["found"]
+    found = run_python("runs.md", 1, profile="recorded", device="cpu", results=None)["found"]
     assert (len(found.records), found.missing) == (2, [])
-    assert run_python("records.md", 0)["record"]["experiment"] == "transformer"
+    assert run_python("runs.md", -1)["record"]["experiment"] == "transformer"
 
 
 @pytest.mark.book
-def test_the_manual_of_checkpoints(follow):
-    assert "linear: all 2 units are done" in follow("checkpoints.md")
-    assert run_python("checkpoints.md", 1, icl=icl)["model"].key_query().shape == (1, 2, 20, 20)
+def test_the_manual_of_the_experiments(follow):
+    assert "linear: all 2 units are done" in follow("experiments.md")
+    assert run_python("experiments.md", 1, icl=icl)["model"].key_query().shape == (1, 2, 20, 20)
 
 
 @pytest.mark.book

@@ -12,7 +12,7 @@ import pytest
 
 from isotropy_icl._project import shipped_root
 from isotropy_icl.experiments import NAMES, get_experiment
-from isotropy_icl.experiments.llm.settings import RECORDED_MODELS
+from isotropy_icl.experiments.llm import RECORDED_MODELS
 
 SCRIPT = shipped_root() / ".ci/gpu_check.py"
 
@@ -100,7 +100,7 @@ def test_a_rehearsal_or_a_part_is_not_called_a_whole_pass(check):
 
 
 def test_it_knows_what_needs_a_model(check):
-    needing = [name for name in NAMES if hasattr(get_experiment(name).settings("smoke"), "models")]
+    needing = [name for name in NAMES if hasattr(get_experiment(name).PROFILES["smoke"], "models")]
     assert list(check.LANGUAGE_EXPERIMENTS) == needing
     assert check.needs_a_model("language_models") and not check.needs_a_model("theorem_5")
     assert set(check.MODELS) == set(RECORDED_MODELS)

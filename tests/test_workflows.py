@@ -4,6 +4,7 @@ import os
 import runpy
 import subprocess
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -85,7 +86,9 @@ def test_the_site_adopts_only_finished_work(tmp_path, missing, copied):
     adopt.__globals__.update(
         CHAPTERS={name: name for name in models},
         get_experiment=str,
-        Plan=SimpleNamespace(of=plan),
-        copy_records=lambda name, records, _: records and found.update({name: len(records)}),
+        Plan=plan,
+        Store=Mock(
+            **{"at.return_value.copy": lambda name, new: new and found.update({name: len(new)})}
+        ),
     )
     assert (adopt(tmp_path), found) == (set(copied), copied)

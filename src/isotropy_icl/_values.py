@@ -6,139 +6,81 @@ import os
 import re
 import reprlib
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from isotropy_icl.errors import InputError, unknown_name
 
-Model = TypeVar("Model", bound=BaseModel)
-
-# Room for any seed. Far beyond it, a whole number no longer converts to a float.
-_LARGEST = 2**128
-_QUOTED = re.compile(r"""(["'])(?:\\.|(?!\1)[^\\])*\1""", re.DOTALL)
-
-
-class _Typed(str):
-    """Text from the command line, where quotation marks are syntax and not content."""
-
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
-    values: dict[str, str] = {}
+    """Quotation marks round a whole value are syntax, and any others are text."""
+    values = {}
     for assignment in assignments:
-        name, equals, text = assignment.partition("=")
-        if not (equals and name.strip()):
+        name, equals, text = map(str.strip, assignment.partition("="))
+        if not (name and equals):
             raise InputError(f"--set takes NAME=VALUE, such as seed=1, not {assignment!r}.")
-        values[name.strip().replace("-", "_")] = _Typed(text.strip())
+        is_quoted = re.fullmatch(r"""(?s)(["'])(?:\\.|(?!\1)[^\\])*\1""", text)
+        values[name.replace("-", "_")] = _literal(text) if is_quoted else text
     return values
 
 
-def read_value(name: str, value: Any, annotation: Any) -> Any:
-    """A notebook's parameter. Any may be ``None``, since papermill cannot read ``int | None``."""
-    if value is None or (isinstance(value, str) and value in ("None", "null")):
-        return None
-    try:
-        return _convert(value, annotation)
-    except ValueError:
-        expected = annotation.__name__ if isinstance(annotation, type) else annotation
-        raise InputError(
-            f"The parameter {name} must be of type {expected}, not {reprlib.repr(value)}."
-        ) from None
+def read_value(name: str, value: Any, annotation: Any, what: str = "parameter") -> Any:
+    """The likeliest reading that has the type. A list may lack its brackets, or be one item."""
+    readings = [value, [value], [[value]], *[str(value)] * (type(value) in (int, float))]
+    if isinstance(value, str) and value not in ("None", "null"):
+        inner = value[1:-1] if value[:1] + value[-1:] in ("[]", "()") else value
+        words = [word.strip() for word in inner.split(",") if word.strip()]
+        items = [_literal(word) for word in words]
+        readings = [*[value] * (annotation is not Any), _literal(value), items, words, [items]]
+    elif value is None or isinstance(value, str):
+        return None  # for any type, since papermill cannot read `int | None`
+    adapter, errors = TypeAdapter(annotation, config=ConfigDict(allow_inf_nan=False)), []
+    for reading in readings:
+        try:
+            return adapter.validate_python(_plain(reading, str(annotation)))
+        except ValidationError as error:
+            errors += error.errors()
+    closest = max(errors, key=lambda error: len(error["loc"]))
+    raise _refusal(f"The {what} {name} cannot be {reprlib.repr(value)}", closest)
 
 
-def apply_overrides(settings: Model, overrides: Mapping[str, Any]) -> Model:
+def apply_overrides(settings: BaseModel, overrides: Mapping[str, Any]) -> Any:
     """An experiment's settings, with some changed by name."""
     fields, values = type(settings).model_fields, dict(settings)
-
-    def refusal(name: str, reason: str) -> InputError:
-        shown = reprlib.repr(_plain(overrides.get(name, values[name])))
-        return InputError(f"Setting {name!r} cannot be {shown}: {reason}.")
-
     for name, value in overrides.items():
         if name not in fields:
             raise unknown_name("setting", name, fields)
-        try:
-            values[name] = _convert(value, fields[name].annotation)
-        except ValueError as error:
-            raise refusal(name, str(error)) from None
+        values[name] = read_value(repr(name), value, fields[name].annotation, "setting")
     try:
         return type(settings).model_validate(values)
     except ValidationError as error:
-        if place := error.errors()[0]["loc"]:
-            raise refusal(str(place[0]), _reason(error)) from None
-        raise InputError(f"With the settings {', '.join(overrides)}: {_reason(error)}.") from None
-
-
-def _convert(value: Any, annotation: Any) -> Any:
-    """The likeliest reading that has the type, or a ``ValueError`` that says why none has."""
-    adapter = TypeAdapter(annotation, config=ConfigDict(allow_inf_nan=False))
-    wants_list = any(kind in str(annotation) for kind in ("tuple", "list"))
-    takes_flags = annotation is Any or any(kind in str(annotation) for kind in ("bool", "dict"))
-    complaints = []
-    for reading in _readings(value):
-        try:
-            if "set" not in str(annotation) and any(type(x) is set for x in _leaves(reading)):
-                raise ValueError("a list goes in square brackets")  # a set would lose repeats
-            # Pydantic would take true for the number 1.
-            if not takes_flags and any(type(leaf) is bool for leaf in _leaves(reading)):
-                raise ValueError("it is not a true-or-false setting")
-            converted = adapter.validate_python(reading)
-            if any(type(leaf) is int and abs(leaf) > _LARGEST for leaf in _leaves(converted)):
-                raise ValueError("it is too large")
-            return converted
-        except ValueError as error:
-            reason = _reason(error) if isinstance(error, ValidationError) else str(error)
-            complaints.append((isinstance(reading, list | tuple) != wants_list, reason))
-    raise ValueError(min(complaints, key=lambda complaint: complaint[0])[1])
-
-
-def _readings(value: Any) -> list[Any]:
-    """What a value may mean, likeliest first. A list may lack its brackets, or be one item."""
-    if isinstance(value, os.PathLike):
-        return [os.fspath(value), [os.fspath(value)]]
-    if not isinstance(value, str):
-        value = _plain(value)
-        return [value, [value], [[value]], *([str(value)] if type(value) in (int, float) else [])]
-    text = str(value)
-    inner = text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else text
-    words = [word.strip() for word in inner.split(",") if word.strip()]
-    items = [_literal(word) for word in words]
-    literal = _literal(text)
-    whole = [literal, text] if isinstance(value, _Typed) or literal is None else [text, literal]
-    return [*whole, _literal(f"[{text}]"), items, words, [items]]
+        first = error.errors()[0]
+    if name := "".join(map(str, first["loc"][:1])):
+        raise _refusal(f"The setting {name!r} cannot be {reprlib.repr(values[name])}", first)
+    raise _refusal(f"With the settings {', '.join(overrides)}", first)
 
 
 def _literal(text: str) -> Any:
     """As JSON or as Python, and failing both, as itself."""
     for parse in (json.loads, ast.literal_eval):
-        with (
-            suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            value = parse(text)
-            # Python would join "a" "b", whose quotation marks are part of the text.
-            return text if isinstance(value, str) and not _QUOTED.fullmatch(text) else value
+        with suppress(ValueError, SyntaxError, TypeError), warnings.catch_warnings(action="ignore"):
+            return parse(text)
     return text
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, str):
-        return str(value)
-    if isinstance(value, range):
-        return list(value)
-    return value.tolist() if hasattr(value, "tolist") else value
+def _plain(value: Any, wanted: str) -> Any:
+    """A flag or a set becomes text where it is no number: pydantic would read true as 1."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple | range):
+        return [_plain(item, wanted) for item in value]
+    is_stray = type(value) in (bool, set) and type(value).__name__ not in wanted
+    as_text = isinstance(value, os.PathLike) or (is_stray and re.search("int|float", wanted))
+    return str(value) if as_text else value
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _leaves(item)
-    else:
-        yield value
-
-
-def _reason(error: ValidationError) -> str:
-    reason = error.errors()[0]["msg"].removeprefix("Value error, ").rstrip(".")
-    return reason.replace("Input should", "it should").replace("valid tuple", "list")
+def _refusal(subject: str, error: Any) -> InputError:
+    reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return InputError(f"{subject}: {reason.replace('valid tuple', 'list').rstrip('.')}.")

@@ -17,7 +17,7 @@ def test_missing_runs_come_with_the_command_that_computes_them(tmp_path):
     found = load_results("transformer", overrides={"norm": "pre", "depth": "1,2"}, results=folder)
     words = shlex.split(re.search("```(.*)```", found.describe())[1])
     assert words[-2:] == ["--results", str(folder)]
-    again = load_results(words[2], overrides=parse_assignments(words[4:-2:2]), results=folder)
+    again = load_results(words[2], overrides=parse_assignments(words[6:-2:2]), results=folder)
     assert again.missing == found.missing != []
 
 

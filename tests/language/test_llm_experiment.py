@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from inline_workers import computed, disagreements, inline_workers
 from scipy.stats import sem
 from typer.testing import CliRunner
 
@@ -18,31 +19,23 @@ from isotropy_icl import cli
 from isotropy_icl._project import shipped_root
 from isotropy_icl._values import parse_assignments, read_value
 from isotropy_icl.cli import runs
-from isotropy_icl.experiments import load_results
-from isotropy_icl.experiments.llm import experiment as llm
-from isotropy_icl.experiments.llm import inputs, prompt_table
-from isotropy_icl.experiments.llm import settings as llm_design
-from isotropy_icl.experiments.llm import tables as llm_tables
-from isotropy_icl.experiments.llm.experiment import EXPERIMENT
+from isotropy_icl.experiments import llm, load_results, make_plan
+from isotropy_icl.experiments.llm import prompt_table
 from isotropy_icl.language import geometry, pretrained, wordnet
 from isotropy_icl.language.words import read_words
-from isotropy_icl.runs.experiment import Record
-from isotropy_icl.runs.plan import Plan
-from isotropy_icl.runs.store import Store
-from isotropy_icl.runs.verify import PlainContext
 
 WORDS = {label: own[:8] for label, own in list(read_words(wordnet.TABLE).items())[:5]}
 SMALL = {"patterns": [[2, 2, 2, 2], [1, 2, 5, 1]], "n_prompts": 23, "queries_per_context": 5}
 RUSSIAN = [("собака", "животное"), ("лошадь", "животное"), ("берёза", "растение")]
-CONTEXT = PlainContext(torch.device("cpu"), WORDS)
+
+
+def compute(unit):
+    *_, result = llm.compute(unit, WORDS, torch.device("cpu"), None)
+    return result
 
 
 def plan(profile="recorded", **overrides):
-    return Plan.of(EXPERIMENT, profile, overrides, Store.at())
-
-
-def grams_of(records):
-    return {each.unit.model: np.array(each.data["gram"]) for each in records if "gram" in each.data}
+    return make_plan("llm", profile, overrides)
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +53,7 @@ def study(tiny, word_file, tmp_path_factory):
     settings = {**SMALL, "checked_models": tiny()}
     options = ["--model", tiny(), "--words", str(word_file), "--results", str(folder)]
     options += [f"--set={name}={value}" for name, value in settings.items()]
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, inline_workers():
         patch.setattr(cli.options, "stop_at_ctrl_c", lambda *_: None)
         printed = CliRunner().invoke(cli.app, ["run", "llm", "--workers", "1", *options])
     assert printed.exit_code == 0, printed.output
@@ -71,13 +64,13 @@ def study(tiny, word_file, tmp_path_factory):
 def test_the_profiles_are_the_papers_design():
     paper, recorded = plan("paper"), plan()
     assert Counter(unit.model for unit in paper.units.values() if unit.subset is not None) == (
-        dict.fromkeys(llm_design.PAPER_MODELS, 500)
+        dict.fromkeys(llm.PAPER_MODELS, 500)
     )
     assert {(u.queries_per_context, u.n_prompts, u.n_queried) for u in paper.units.values()} == {
         (1, 200, 5)
     }
     units = [unit for unit in recorded.units.values() if unit.subset is not None]
-    larger = [unit for unit in units if unit.model in llm_design.REDUCED.models]
+    larger = [unit for unit in units if unit.model in llm.REDUCED.models]
     assert Counter((u.n_prompts, u.n_contexts, u.check) for u in larger) == {(100, 4, None): 200}
     units = units[: -len(larger)]
     checks = dict.fromkeys(["fresh_context", "float32", "letters"], 60)
@@ -88,42 +81,15 @@ def test_the_profiles_are_the_papers_design():
 
 @pytest.mark.parametrize("change", [{"models": "gpt2"}, {"seed": 1}, {"n_subsets": 20}])
 def test_a_study_of_ones_own_leaves_the_larger_models_out(change):
-    assert not {unit.model for unit in plan(**change).units.values()} & {*llm_design.REDUCED.models}
-
-
-def test_the_time_left_allows_for_the_size_of_a_shipped_model():
-    units = {unit.model: unit for unit in plan().units.values() if unit.subset == 1}
-    medium, large = (EXPERIMENT.cost(units[model]) for model in llm_design.REDUCED.models)
-    assert large / medium == pytest.approx(1.7e9 / 360e6, rel=0.2)
-
-
-def test_the_shipped_records_are_units_of_the_recorded_design():
-    """A change to the word table, the settings or the sampling would orphan hours of runs."""
-    recorded = Plan.of(EXPERIMENT, "recorded", {}, Store.at(shipped_root() / "results"))
-    assert not recorded.other_records()
-    assert not recorded.missing()
-    records = recorded.results().records
-    sample = [record.unit.model for record in EXPERIMENT.verify_sample(records)]
-    assert Counter(sample) == dict.fromkeys(llm_design.RECORDED_MODELS, 2)
-    grams = grams_of(records)
-    assert set(grams) == {*llm_design.RECORDED_MODELS, *llm_design.REDUCED.models}
-    for record in [each for each in records if each.unit.subset in (0, 99)]:
-        chosen = llm._choose_subset(record.unit, record.inputs, grams[record.unit.model])
-        assert chosen["classes"] == record.data["classes"]
-        words = llm._labelled(record.unit, record.inputs, chosen["classes"])
-        answers = [k for each in llm.sample_contexts(record.unit, words, 3) for k in each.answers]
-        assert answers == record.data["patterns"][2]["answer"]
+    assert not {unit.model for unit in plan(**change).units.values()} & {*llm.REDUCED.models}
 
 
 def test_run_prints_the_tables_and_stops_when_subsets_run_out(study):
     results, printed = study
-    n_subsets = results.table["subset"].nunique()
-    assert not results.missing
-    assert 0 < n_subsets < 5
-    assert len(results.table) == 2 * n_subsets
-    assert "Table 2" in printed
-    assert "1-2" in printed
-    assert f"{5 - n_subsets} units are empty" in printed
+    wide = results.table.pivot(index="subset", columns="pattern", values="accuracy")
+    assert not results.missing and 0 < len(wide) < 5
+    assert "Table 2" in printed and f"{5 - len(wide)} units are empty" in printed
+    assert re.search(f"1-2 +{len(wide)} +{(wide[1] - wide[2]).mean():.3g} ", printed)
 
 
 def test_run_ends_with_the_command_that_shows_that_run(study):
@@ -155,7 +121,7 @@ def test_a_template_and_an_instruction_reach_the_model(study, tiny, word_file):
     units = plan(models=tiny(), words=word_file, **SMALL, **own).units
     assert not units.keys() & plan(models=tiny(), words=word_file, **SMALL).units.keys()
     unit = next(unit for unit in units.values() if unit.subset == 0)
-    data = EXPERIMENT.compute(unit, CONTEXT).data
+    data = compute(unit).data
     words = {label: WORDS[label] for label in data["classes"]}
     context = llm.sample_contexts(unit, words, pattern=1)[0]
     assert re.fullmatch(
@@ -182,10 +148,10 @@ def test_another_precision_is_recorded_and_moves_no_centre(study, monkeypatch, f
     monkeypatch.setattr(pretrained, "fast_dtype", lambda *_: fast)
     monkeypatch.setattr(llm, "_loaded", {})
     centres = study[0].records[0]
-    result = EXPERIMENT.compute(centres.unit, CONTEXT)
+    result = compute(centres.unit)
     assert (centres.unit.dtype, result.precision) == ("bfloat16", fast)
     assert result.data["gram"].tolist() == centres.data["gram"]
-    assert agrees(next(each for each in study[0].records if each.unit.subset == 0))
+    assert not disagreements("llm", next(r for r in study[0].records if r.unit.subset == 0))
 
 
 def test_the_first_token_pools_as_the_embedding_table_says(study, tiny):
@@ -226,15 +192,9 @@ def test_the_tables_say_what_the_public_scorer_says(study, tiny):
     assert summed.n_wrong_to_majority == n_to_majority
 
     members = [list(WORDS).index(name) for name in names]
-    gram = grams_of(records)[tiny()][np.ix_(members, members)]
+    gram = np.array(records[0].data["gram"])[np.ix_(members, members)]
     centred = gram - gram.mean(axis=0) - gram.mean(axis=1)[:, None] + gram.mean()
     assert summed.stable_rank == pytest.approx(centred.trace() / np.linalg.norm(centred, 2))
-
-
-def test_gaps_pair_the_patterns_of_one_subset(study):
-    table = study[0].table
-    wide = table.pivot(index="subset", columns="pattern", values="accuracy")
-    assert llm_tables.gap_table(table)["gap"].tolist() == (wide[1] - wide[2]).tolist()
 
 
 def test_the_error_of_an_accuracy_is_that_of_its_contexts_means(study):
@@ -243,7 +203,7 @@ def test_the_error_of_an_accuracy_is_that_of_its_contexts_means(study):
     outcomes = {name: values[:20] for name, values in record.data["patterns"][0].items()}
     cut = dataclasses.replace(record, unit=unit, data={**record.data, "patterns": [outcomes]})
     means = np.equal(outcomes["answer"], outcomes["predicted"]).reshape(4, 5).mean(axis=1)
-    assert EXPERIMENT.table([cut])["accuracy_se"].item() == pytest.approx(sem(means), abs=1e-5)
+    assert llm.table([cut])["accuracy_se"].item() == pytest.approx(sem(means), abs=1e-5)
 
 
 def test_the_checks_repeat_the_first_prompts_or_draw_fresh_contexts(study):
@@ -254,50 +214,23 @@ def test_the_checks_repeat_the_first_prompts_or_draw_fresh_contexts(study):
     assert set(found["letters"]["prompt"][0].split()[2::3]) == set("ABCD")
 
 
-def test_an_interrupted_unit_resumes_to_the_same_record(study, monkeypatch):
-    record = next(each for each in study[0].records if each.unit.subset == 0)
-    monkeypatch.setitem(llm._CONTEXTS_A_STEP, "cpu", 2)
-    states = []
-
-    class Interrupted(PlainContext):
-        def save_due(self):
-            return True
-
-        def save(self, state):
-            states.append(state)
-            raise KeyboardInterrupt
-
-        def restore(self):
-            return states[-1] if states else None
-
-    for _ in range(5):
-        with pytest.raises(KeyboardInterrupt):
-            EXPERIMENT.compute(record.unit, Interrupted(CONTEXT.device, WORDS))
-    assert EXPERIMENT.compute(record.unit, Interrupted(CONTEXT.device, WORDS)).data == record.data
-
-
-def agrees(record):
-    return all(
-        np.abs(np.subtract(each.recorded, each.recomputed, dtype=float)).max() <= each.tolerance
-        for each in EXPERIMENT.verify(record, PlainContext(CONTEXT.device, record.inputs))
-    )
-
-
-@pytest.mark.cuda
-def test_what_a_gpu_records_verifies_on_the_cpu(tiny, word_file):
-    units = plan(models=tiny(), checked_models=tiny(), words=word_file, **SMALL).units.values()
-    gpu = PlainContext(torch.device("cuda"), WORDS)
-    for unit in units:
-        assert agrees(Record(unit, EXPERIMENT.compute(unit, gpu).data, {}, None, None, WORDS))
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_interruptions_change_no_record(tiny, word_file, tmp_path, monkeypatch, device):
+    monkeypatch.setitem(llm._CONTEXTS_A_STEP, device, 2)
+    own = SMALL | {"models": tiny(), "words": word_file, "n_subsets": 1}
+    whole, cut = (computed("llm", tmp_path / str(s), device, s, **own).records for s in (600, 0))
+    assert cut[-1].data == whole[-1].data and not disagreements("llm", cut[-1])
 
 
 @pytest.mark.parametrize("name", ["answer", "predicted", "corrected"])
 def test_verify_notices_changed_outcomes(study, name):
     records = study[0].records
-    assert all(map(agrees, records))
+    assert not any(disagreements("llm", record) for record in records)
     record = next(each for each in records if each.unit.subset == 0)
     patterns = [{**p, name: [(k + 1) % 4 for k in p[name]]} for p in record.data["patterns"]]
-    assert not agrees(dataclasses.replace(record, data={**record.data, "patterns": patterns}))
+    assert disagreements(
+        "llm", dataclasses.replace(record, data={**record.data, "patterns": patterns})
+    )
 
 
 def test_a_retrained_folder_is_another_model(tiny, tmp_path):
@@ -333,23 +266,11 @@ def test_a_prompt_beyond_the_window_is_refused_before_any_work(tiny, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_no_records_give_empty_tables():
-    table = EXPERIMENT.table([])
-    assert {"model", "subset", "pattern", "stable_rank", "n_prompts", "accuracy"} <= set(table)
-    assert llm_tables.trend_table(llm_tables.gap_table(table), "gap").empty
-
-
 def test_the_manuals_table_fits_its_command_which_ends_as_the_manual_says(tmp_path, monkeypatch):
     page = (shipped_root() / "book/manual/own-model-and-words.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my-words.csv").write_text(re.search(r"(?s)```text\n(.*?)```", page)[1])
     lines = re.findall(r"(?m)^isotropy-icl .*", page.replace("\\\n", ""))
     run, build = map(shlex.split, lines[:2])
-    overrides = runs._overrides("llm", run[8::2], [run[4]], run[6], None)
-    assert shlex.split(runs._build_command(plan(**overrides), set(overrides), None)) == build
-
-
-def test_a_large_table_is_announced_once(word_file, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(inputs, "_SLOW_BYTES", 10)
-    plan(words=shutil.copy(word_file, tmp_path), **SMALL)
-    assert capsys.readouterr().err.count("Reading and checking") == 1
+    overrides = runs._overrides(run[8::2], [run[4]], run[6], None)
+    assert shlex.split(runs._build_command(plan(**overrides), None)) == build

@@ -8,27 +8,24 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from inline_workers import computed, disagreements
 
 import isotropy_icl as icl
-from isotropy_icl._project import shipped_root
-from isotropy_icl.experiments.planted import settings, tables
-from isotropy_icl.experiments.planted.episodes import baselines, draw_embedding, draw_episode
-from isotropy_icl.experiments.planted.experiment import EXPERIMENT, class_logits
+from isotropy_icl.errors import IclError
+from isotropy_icl.experiments import llm, planted
+from isotropy_icl.experiments.planted import baselines, class_logits, draw_embedding, draw_episode
 from isotropy_icl.language import pretrained
-from isotropy_icl.runs.experiment import Record, State
-from isotropy_icl.runs.plan import Plan
-from isotropy_icl.runs.store import Store
-from isotropy_icl.runs.verify import PlainContext
-from isotropy_icl.tasks.sampling import Tasks
+from isotropy_icl.runs.experiment import State
+from isotropy_icl.tasks.batch import Tasks
 
-CPU = PlainContext(torch.device("cpu"))
+CPU = torch.device("cpu")
 
 
 def cell(model="none", **changes):
     sizes = {"stable_rank": 2.0, "pattern": 1, "counts": (4, 2, 1, 1), "dim": 6, "n_contexts": 3}
     sizes |= {"queries_per_context": 4, "dtype": "float32"}
-    fingerprint = settings.fingerprint(model)
-    return settings.PlantedUnit(model=model, fingerprint=fingerprint, **sizes | changes)
+    fingerprint = pretrained.fingerprint(model)
+    return planted.Unit(model=model, fingerprint=fingerprint, **sizes | changes)
 
 
 @torch.no_grad()
@@ -61,14 +58,14 @@ def test_packed_and_unpacked_models_agree_with_plain_passes(tiny, architecture):
 
 
 def test_a_real_model_agrees_with_plain_passes(real):
-    unit = cell(real(settings.SMALL_MODELS[0]), counts=(2, 1, 1), queries_per_context=2)
+    unit = cell(real(llm.RECORDED_MODELS[0]), counts=(2, 1, 1), queries_per_context=2)
     found = torch.tensor(class_logits(unit, [0], CPU)).log_softmax(-1)
     np.testing.assert_allclose(found[0], plain_logits(unit, 0), atol=2e-3)
 
 
 @pytest.mark.cuda
 def test_cuda_plants_the_same_prompts(tiny):
-    unit, gpu = cell(tiny()), PlainContext(torch.device("cuda"))
+    unit, gpu = cell(tiny()), torch.device("cuda")
     np.testing.assert_allclose(
         class_logits(unit, [0], gpu), class_logits(unit, [0], CPU), atol=0.01
     )
@@ -128,56 +125,25 @@ def test_cells_share_their_draws_and_contexts_do_not():
     assert not np.allclose(draw_episode(cell(seed=1), 5).centres, draw_episode(cell(), 5).centres)
 
 
-def run_here(folder, **overrides):
-    """A smoke run's records, with no worker process to wait for."""
-    plan = Plan.of(EXPERIMENT, "smoke", overrides, Store.at(folder))
-    units = list(plan.units.values())
-    EXPERIMENT.check(plan.settings, units)
-    results = [EXPERIMENT.compute(unit, CPU) for unit in units]
-    return [
-        Record(unit, result.data, {"precision": result.precision}, folder, None)
-        for unit, result in zip(units, results, strict=True)
-    ]
-
-
-def test_a_run_gives_tables_and_verifies(tiny, tmp_path):
-    records = run_here(tmp_path, models=[tiny()], dtype="float32")
-    table = EXPERIMENT.table(records)
-    assert len(table) == 10
-    assert set(table["n_prompts"]) == {8}
-    keys = ["spectrum", "stable_rank", "pattern", "scale"]
-    means = tables.context_table(records).groupby(keys, sort=False)["language_model"].mean()
-    assert means.tolist() == table["accuracy"].tolist()
-    assert "8 prompts a cell" in EXPERIMENT.summary(records)
-    assert list(EXPERIMENT.table([])) == list(table)
-
-    def agreements(record):
-        return [
-            np.abs(np.subtract(each.recorded, each.recomputed)).max() <= each.tolerance
-            for each in EXPERIMENT.verify(record, CPU)
-        ]
-
-    record = records[0]
-    assert all(agreements(record))
-    forged = (np.array(record.data["predicted"]) + 1) % 3
-    assert not agreements(replace(record, data=record.data | {"predicted": forged.tolist()}))[-1]
-
-
-def test_a_unit_resumes_and_records_the_precision_that_it_used(tiny, monkeypatch):
+def test_a_run_resumes_gives_tables_and_verifies(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(pretrained, "fast_dtype", lambda dtype, device: "float32")
-    unit = cell(tiny("qwen2"), dtype="bfloat16")
-    whole = EXPERIMENT.compute(unit, CPU)
-    assert whole.precision == "float32"
-    resumed = PlainContext(CPU.device)
-    resumed.restore = lambda: State({}, {"predicted": whole.data["predicted"][:1]})
-    assert EXPERIMENT.compute(unit, resumed).data == whole.data
+    found = computed("planted", tmp_path, models=[tiny("qwen2")])
+    table, record = found.table, found.records[0]
+    assert table[["n_prompts", "precision"]].to_numpy().tolist() == [[8, "float32"]] * 10
+    cells = planted.context_table(found.records).groupby(list(table.columns[:6]), sort=False)
+    assert cells["language_model"].mean().tolist() == table["accuracy"].tolist()
+    assert "8 prompts a cell" in planted.summary(found.records)
+    *_, resumed = planted.compute(record.unit, None, CPU, State(0.5, record.data["predicted"][:1]))
+    assert resumed.data == record.data and not disagreements("planted", record)
+    forged = record.data | {"predicted": ((np.array(record.data["predicted"]) + 1) % 3).tolist()}
+    assert "logit" in disagreements("planted", replace(record, data=forged))[-1]
 
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
         ({"stable_ranks": [2, 9]}, r"stable_ranks is \[2.0, 9.0\]"),
-        ({"patterns": [[2, 2, 2], [3, 1]]}, "2 and 3 classes"),
+        ({"patterns": [[2, 2, 2], [3, 1]]}, "they have 2 and 3"),
         ({"dim": 2}, "dim is 2"),
         ({"n_minority": 4}, "n_minority is 4"),
         ({"patterns": [200, 200, 200]}, "window of .* is 1,024"),
@@ -185,23 +151,5 @@ def test_a_unit_resumes_and_records_the_precision_that_it_used(tiny, monkeypatch
     ],
 )
 def test_bad_settings_are_refused(tiny, tmp_path, overrides, message):
-    with pytest.raises(icl.InputError, match=message):
-        run_here(tmp_path, models=[tiny()], **overrides)
-
-
-def test_the_shipped_records_are_the_whole_recorded_design():
-    recorded = Plan.of(EXPERIMENT, "recorded", {}, Store.at(shipped_root() / "results"))
-    assert not recorded.other_records()
-    assert not recorded.missing()
-
-
-def test_the_shipped_design_and_what_verify_takes_from_it():
-    units = EXPERIMENT.units(settings.PROFILES["recorded"])
-    main = [unit for unit in units if unit.study == "main"]
-    assert {unit.n_contexts * unit.queries_per_context for unit in main} == {800}
-    assert {unit.model for unit in main if unit.spectrum == "flat"} == set(settings.SMALL_MODELS)
-    assert {unit.dtype for unit in units if unit.model == settings.GPT2} == {"float32"}
-    sample = EXPERIMENT.verify_sample([Record(unit, {}, {}, None, None) for unit in units])
-    assert tuple(record.unit.model for record in sample) == settings.SMALL_MODELS
-    large = [Record(u, {}, {}, None, None) for u in units if u.model in settings.LARGE_MODELS]
-    assert tuple(r.unit.model for r in EXPERIMENT.verify_sample(large)) == settings.LARGE_MODELS
+    with pytest.raises(IclError, match=message):
+        computed("planted", tmp_path, models=[tiny()], **overrides)

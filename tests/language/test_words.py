@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from isotropy_icl import InputError
-from isotropy_icl.experiments.llm.inputs import study_words
-from isotropy_icl.experiments.llm.settings import LlmSettings
+from isotropy_icl.experiments import llm
 from isotropy_icl.language import words
 from isotropy_icl.language.words import read_examples, read_words
 
@@ -155,12 +154,12 @@ def test_examples_keep_their_order_repeats_and_lines(tmp_path):
 def test_the_patterns_suggested_for_a_small_file_are_accepted(tmp_path, classes, each, n_minority):
     rows = [f"w{k}-{n},c{k}" for k in range(classes) for n in range(each)]
     (path := tmp_path / "small.csv").write_text("\n".join(["text,label", *rows]))
-    given = {"words": path, "n_minority": n_minority}
+    given = {"words": str(path), "n_minority": n_minority}
     with pytest.raises(InputError) as refusal:
-        study_words(LlmSettings(**given))
+        llm.inputs(llm.Settings(**given))
     suggested = re.findall(r"--set (\w+)='?([][\d, ]+)", str(refusal.value))
-    settings = LlmSettings(**given | {name: json.loads(value) for name, value in suggested})
-    assert len(study_words(settings)) == classes
+    settings = llm.Settings(**given | {name: json.loads(value) for name, value in suggested})
+    assert len(llm.inputs(settings)) == classes
     assert len(set(settings.patterns)) == 2
 
 

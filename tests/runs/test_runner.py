@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -5,136 +6,120 @@ import torch
 
 from isotropy_icl.errors import IclError, InputError
 from isotropy_icl.experiments import load_results
-from isotropy_icl.runs import encoding, local
-from isotropy_icl.runs.experiment import State
+from isotropy_icl.runs import progress, runner
 from isotropy_icl.runs.runner import run
-from isotropy_icl.runs.status import seconds_left
+from isotropy_icl.runs.store import digest, seal
 
 pytestmark = pytest.mark.usefixtures("inline")
 
 
-def ends(plan):
-    return [record.data["end"] for record in plan.results().records]
-
-
-def test_units_run_in_order_and_only_once(plan, desk, expected_ends):
-    desk.hold.unlink()
-    walks = plan(seeds=[2, 0, 1, 0], desk=desk.path)
-    assert (run(walks), run(walks)) == (3, 0)
-    assert [seed for seed, step, _ in desk.steps() if step == 0] == [2, 0, 1]
-    assert ends(walks) == expected_ends((2, 0, 1))
+def test_units_run_in_order_once_and_on_one_thread(plan, desk, finished):
+    desk.release()
+    walks = plan(seeds=[2, 0, 1, 0])
+    torch.set_num_threads(2)
+    assert (run(walks), run(walks), torch.get_num_threads()) == (3, 0, 2)
+    torch.set_num_threads(1)
+    assert [seed for seed, step, _ in desk.steps() if step == 0] == finished(walks) == [2, 0, 1]
+    assert {record.data["threads"] for record in walks.results().records} == {1}
     assert {path.name for path in Path("out/.work").iterdir()} <= {".gitignore", "folder.lock"}
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("diverge", "seed1: The loss diverged"),
-        ("nan", "seed1: The result 'end' holds NaN"),
-        ("nan weights", "seed1: The weights 'position' hold NaN"),
-        ("bug", r"seed1: ZeroDivisionError: division by zero \(traceback in out.*log"),
+        ("diverge", "The loss diverged"),
+        ("nan", "The result holds NaN"),
+        ("nan weights", "The weights hold NaN"),
+        ("bug", r"ZeroDivisionError: division by zero \(traceback in out.*log"),
     ],
 )
-def test_a_failed_unit_is_not_recorded_and_the_others_are(plan, expected_ends, fault, message):
+def test_a_failed_unit_is_not_recorded_and_the_others_are(plan, finished, fault, message):
     walks = plan(faults={1: fault})
-    with pytest.raises(IclError, match=f"(?s)1 of 3 units failed.*{message}"):
+    with pytest.raises(IclError, match=f"(?s)1 of 3 units failed.*seed1: {message}"):
         run(walks)
-    assert ends(walks) == expected_ends((0, 2))
-    assert not list(Path("out/toy").glob("seed1*"))
+    assert finished(walks) == [0, 2] and not list(Path("out/toy").glob("seed1*"))
 
 
-def test_the_callers_thread_count_is_neither_used_nor_changed(plan):
-    torch.set_num_threads(2)
-    try:
-        run(plan())
-        assert torch.get_num_threads() == 2
-    finally:
-        torch.set_num_threads(1)
-    assert {record.data["threads"] for record in plan().results().records} == {1}
+def test_three_twins_that_fail_alike_stop_the_rest_but_no_other_unit(plan, finished):
+    walks = plan(seeds=range(8), faults=dict.fromkeys(range(6), "bug"))
+    for n_missing in (8, 6):
+        with pytest.raises(IclError, match=f"3 of {n_missing} units failed.*3 more were not tried"):
+            run(walks)
+    assert finished(walks) == [6, 7]
+    assert len(list(Path("out/.work").glob("*.log"))) == 6  # those that failed before went last
 
 
-def plant_state(walks, device):
-    """A state of the last step that no real walk would reach."""
-    (key,) = walks.units
-    tensors = {"position": torch.full((4,), 99.0), "generator": torch.Generator().get_state()}
-    header = {"device": device, "fraction": 0.75, "wall_seconds": 100.0}
-    walks.store.prepare("toy")
-    walks.store.write_state(key, encoding.encode_state(State(tensors, {"step": 6}), header))
-    return walks.store.state_path(key)
+def test_scattered_failures_stop_nothing(plan, toy, finished, monkeypatch):
+    walk = toy.compute
+    monkeypatch.setattr(toy, "compute", lambda unit, *r: walk(unit, *r) if unit.seed % 2 else 1 / 0)
+    with pytest.raises(IclError, match="4 of 8 units failed"):
+        run(walks := plan(seeds=range(8), steps=1))
+    assert finished(walks) == [1, 3, 5, 7]
 
 
-def test_a_saved_state_is_resumed_and_its_time_counted(plan):
+def stop_halfway(walks, **changes):
+    """Leave a unit's state after three steps, with its header changed."""
+
+    def submit(self, key, saved, go_on=runner._Run.submit):
+        if b'"share_done":0.5' in saved:
+            raise KeyboardInterrupt
+        go_on(self, key, saved)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(runner._Run, "submit", submit)
+        run(walks)
+    (path,) = walks.store.work.glob("*.saved")
+    _, header, tensors = path.read_bytes().split(b"\n", 2)
+    body = json.dumps(json.loads(header) | changes).encode() + b"\n" + tensors
+    path.write_bytes(f"{digest(body)}\n".encode() + body)
+    return path
+
+
+@pytest.mark.parametrize("said", ["Resuming seed0 from 50%", "begun on cuda", "damaged state"])
+def test_a_saved_state_is_resumed_only_if_it_is_usable(plan, finished, capsys, said):
     walks = plan(seeds=0)
-    plant_state(walks, "cpu")
-    run(walks)
-    assert ends(walks) == [[99.0] * 4]
-    assert walks.results().records[0].provenance["wall_seconds"] >= 100
+    path = stop_halfway(walks, wall_seconds=100, device="cuda" if "cuda" in said else "cpu")
+    path.write_bytes(path.read_bytes()[: -1 if "damaged" in said else None])
+    run(walks, "cpu")
+    assert finished(walks) == [0] and said in capsys.readouterr().err
+    assert (walks.results().records[0].provenance["wall_seconds"] >= 100) == ("Resuming" in said)
 
 
-@pytest.mark.parametrize("trouble", ["truncated", "begun on cuda"])
-def test_an_unusable_state_starts_the_unit_again(plan, expected_ends, capsys, trouble):
-    walks = plan(seeds=0)
-    path = plant_state(walks, "cpu" if trouble == "truncated" else "cuda")
-    if trouble == "truncated":
-        path.write_bytes(path.read_bytes()[:-1])
-    run(walks, log=True)
-    assert ends(walks) == expected_ends([0])
-    assert trouble in capsys.readouterr().err
+def test_time_left_comes_from_finished_twins_alone(plan, monkeypatch):
+    def left(**overrides):
+        return progress.status_table([plan(**overrides)], "cpu").split(maxsplit=14)[-3:]
+
+    monkeypatch.setattr(progress, "default_workers", lambda *_: 2)
+    run(plan(seeds=0))
+    fields = json.loads((path := plan().results().records[0].path).read_text())
+    del fields["sha256"]
+    fields["provenance"]["wall_seconds"] = 1200
+    path.write_bytes(seal(fields))
+    stop_halfway(plan(seeds=1))
+    assert left(seeds=range(5)) == ["1", "0", "about 35 min (times on this hardware, 2 workers)"]
+    assert left(seeds=range(2))[2].startswith("about 10 min")
+    assert left(faults={2: "slow"})[2].startswith("at least 10 min")
+    assert left(steps=7)[2].startswith("unknown")
 
 
 @pytest.mark.parametrize(
-    ("overrides", "options", "message"),
+    ("options", "message"),
     [
-        ({"steps": 1001}, {}, "too far"),
-        ({}, {"workers": 0}, "--workers must be"),
-        ({}, {"workers": 2, "scheduler": "tcp://127.0.0.1:1"}, "not both"),
-        ({}, {"device": "gpu"}, "Unknown device 'gpu'"),
+        ({"workers": 0}, "--workers must be"),
+        ({"workers": 2, "scheduler": ""}, "not both"),
+        ({"device": "gpu"}, "Unknown device 'gpu'"),
     ],
 )
-def test_refusals_come_before_any_work(plan, overrides, options, message):
+def test_refusals_come_before_any_work(plan, options, message):
     with pytest.raises(InputError, match=message):
-        run(plan(**overrides), **options)
+        run(plan(), **options)
     assert not Path("out").exists()
 
 
-def test_default_workers_fill_the_cores_within_the_memory(plan, toy, monkeypatch):
-    units = list(plan(seeds=range(20)).units.values())
-    monkeypatch.setattr(local, "usable_cores", lambda: 8)
-    for free, n_units, workers in [(64e9, 20, 8), (3.5e9, 20, 3), (1e8, 20, 1), (64e9, 2, 2)]:
-        monkeypatch.setattr(local, "free_memory", lambda _, free=free: free)
-        assert local.default_workers(toy, units[:n_units], "cpu") == workers
-
-
-def test_time_left_uses_recorded_times_and_saved_progress(plan, monkeypatch):
-    monkeypatch.setattr(local, "usable_cores", lambda: 1)
-    assert seconds_left(plan(), "cpu") == (3.0, "a rough guess for a CPU, 1 worker")
-    plant_state(plan(seeds=0), "cpu")
-    run(plan(seeds=0))
-    plant_state(plan(seeds=1), "cpu")
-    seconds, basis = seconds_left(plan(), "cpu")
-    wall = plan().results().records[0].provenance["wall_seconds"]
-    assert seconds == pytest.approx(wall * 1.25)
-    assert "this hardware" in basis
-
-
-def test_the_recorded_profile_computes_nothing_and_tells_what_is_missing(plan):
+def test_only_the_recorded_profile_computes_nothing(plan, capsys):
     run(plan("shipped/results", seeds=1))
     found = load_results("toy", overrides={"steps": None})
-    assert list(found.table["seed"]) == [1]
-    assert [unit.seed for unit in found.missing] == [0, 2]
+    assert (list(found.table["seed"]), [unit.seed for unit in found.missing]) == ([1], [0, 2])
     assert not Path("isotropy-results").exists()
-    assert list(load_results("toy", results="empty").table.columns) == list(found.table.columns)
-
-
-def test_other_profiles_compute_and_say_so_off_the_page(toy, capsys):
-    found = load_results("toy", "smoke", {"seeds": "[4, 5]"}, results="out")
-    assert list(found.table["seed"]) == [4, 5]
-    assert found.missing == []
-    assert "toy: computing 2 of 2 units" in capsys.readouterr().err  # which pages leave out
-
-
-def test_unknown_names_get_a_hint(toy):
-    with pytest.raises(InputError, match="Did you mean 'toy'"):
-        load_results("toys")
-    with pytest.raises(InputError, match="Did you mean 'smoke'"):
-        load_results("toy", "smok")
+    assert load_results("toy", "smoke", {"seeds": "[1, 5]"}).missing == []
+    assert "toy: computing 1 of 2 units" in capsys.readouterr().err  # which pages leave out

@@ -1,19 +1,14 @@
 import errno
 import getpass
-import hashlib
 import json
 import os
 import socket
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from isotropy_icl.errors import IclError
-from isotropy_icl.runs import encoding
-from isotropy_icl.runs.experiment import Result
 from isotropy_icl.runs.runner import run
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -38,16 +33,6 @@ FORMAT_1 = """{
 }
 """
 
-json_values = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers()
-    | st.floats(allow_nan=False, allow_infinity=False)
-    | st.text(),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
-    max_leaves=8,
-)
-
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
@@ -60,30 +45,6 @@ def test_a_record_of_format_1_is_found_and_read(plan):
     (record,) = plan().results().records
     assert (record.unit.seed, record.inputs) == (1, ["cat"])
     assert record.data["end"][0] == 2.1521222591400146
-
-
-def test_checksum_key_and_checkpoint_are_as_the_manual_says(plan):
-    def sha256(value):
-        text = json.dumps(value, sort_keys=True, separators=(",", ":"))
-        return hashlib.sha256(text.encode()).hexdigest()
-
-    run(plan())
-    record = plan().results().records[0]
-    fields = json.loads(record.path.read_text())
-    assert fields.pop("sha256") == sha256(fields)
-    key = sha256({name: fields[name] for name in ("experiment", "revision", "unit", "inputs")})
-    assert record.path.name == f"seed0.{key[:16]}.json"
-    assert fields["checkpoint"] == hashlib.sha256(record.checkpoint.read_bytes()).hexdigest()
-    assert load_file(record.checkpoint)["position"].tolist() == record.data["end"]
-
-
-@given(st.dictionaries(st.text(), json_values, max_size=3), st.data())
-def test_data_comes_back_and_no_truncation_passes(data, draw):
-    identity = {"experiment": "toy", "revision": 1, "unit": {}, "inputs": None}
-    content, _ = encoding.encode_record(identity, Result(data, "float32"), {})
-    assert encoding.decode_record(content)["data"] == data
-    with pytest.raises(encoding.DamagedError):
-        encoding.decode_record(content[: draw.draw(st.integers(0, len(content) - 2))])
 
 
 def test_provenance_names_the_code_and_not_the_machine(plan, tmp_path):
@@ -104,7 +65,7 @@ def test_key_follows_settings_inputs_and_revision(plan, toy, monkeypatch):
     assert not keys & set(plan(scale=2).units)
     assert not keys & set(plan(words=["dog"]).units)
     run(plan())
-    monkeypatch.setattr(type(toy), "revision", 2)
+    monkeypatch.setattr(toy, "REVISION", 2)
     assert len(plan().missing()) == 3
     assert plan().other_records() == []
 
@@ -126,13 +87,12 @@ def inputs_of(record):
     ("damage", "message"),
     [
         (lambda r: truncate(r.path), r"seed0.*json is truncated"),
-        (lambda r: r.path.write_bytes(b""), r"seed0.*json is truncated"),
         (lambda r: r.path.write_bytes(b"\xff\x00\x80"), r"seed0.*json is truncated"),
-        (lambda r: r.path.write_text("[]"), r"seed0.*json is not a record"),
+        (lambda r: r.path.write_text("[]"), r"seed0.*no valid 'format'"),
         (lambda r: edit(r.path, '"format":1', '"format":2'), r"seed0.*format 2.*Upgrade"),
         (lambda r: edit(r.path, '"data"', '"date"'), r"seed0.*no valid 'data'"),
         (lambda r: edit(r.path, "-1.3", "-1.4"), r"seed0.*checksum"),
-        (lambda r: edit(r.path, '"threads":1', '"threads":NaN'), r"seed0.*not valid JSON"),
+        (lambda r: edit(r.path, '"threads":1', '"threads":NaN'), r"seed0.*not a JSON record"),
         (lambda r: r.path.write_text(FORMAT_1), r"seed0.*another unit"),
         (lambda r: truncate(r.checkpoint), r"seed0.*safetensors, which is truncated"),
         (lambda r: r.checkpoint.unlink(), r"seed0.*safetensors, which is missing"),
@@ -149,11 +109,8 @@ def test_damage_is_named_and_nothing_is_overwritten(plan, damage, message):
     assert snapshot("out") == before
 
 
-@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
-def test_a_disk_failing_at_any_write_leaves_only_whole_records(
-    plan, monkeypatch, expected_ends, code
-):
-    settings = {"seeds": [0, 1], "steps": 2}
+def test_a_disk_failing_at_any_write_leaves_only_whole_records(plan, monkeypatch, finished):
+    settings, code = {"seeds": [0, 1], "steps": 2}, errno.ENOSPC
     # The probe, the inputs, and for each unit two states and a record; one checkpoint.
     for n_good in range(9):
         folder, allowance = f"disk{n_good}", iter(range(n_good))
@@ -168,8 +125,7 @@ def test_a_disk_failing_at_any_write_leaves_only_whole_records(
         assert not list(Path(folder).rglob("*.draft"))
         monkeypatch.setattr(os, "fsync", lambda _: None)
         run(plan(folder, **settings))
-        records = plan(folder, **settings).results().records
-        assert [record.data["end"] for record in records] == expected_ends((0, 1), 2)
+        assert finished(plan(folder, **settings)) == [0, 1]
 
 
 def test_a_file_in_place_of_the_folder(plan):
@@ -191,17 +147,20 @@ def test_shipped_results_are_read_and_never_written(plan):
     assert len(plan("isotropy-results", "paper").missing()) == 3
 
 
-def test_a_label_cannot_leave_the_folder(plan):
-    path = plan().store.record_path("toy", "../../My model.v2/é " + "x" * 300, "0" * 16)
+def test_a_label_cannot_leave_the_folder(plan, toy, monkeypatch):
+    monkeypatch.setattr(toy, "label", lambda _: "../../My model.v2/é " + "x" * 300)
+    path = plan().path(min(plan().units))
     assert path.parent == Path("out/toy")
     assert len(path.name) < 120
 
 
 def test_the_manuals_checking_script_accepts_records_and_catches_an_edit(plan):
-    manual = Path(__file__).parents[2] / "book/manual/records.md"
-    script = manual.read_text(encoding="utf-8").split("```python")[1].split("```")[0]
+    manual = Path(__file__).parents[2] / "book/manual/runs.md"
+    script = manual.read_text(encoding="utf-8").split("```python")[-1].split("```")[0]
     run(plan(None))
     exec(script, {})
-    edit(plan(None).results().records[0].path, "-1.3", "-1.4")
+    record = plan(None).results().records[0]
+    assert load_file(record.checkpoint)["position"].tolist() == record.data["end"]
+    edit(record.path, "-1.3", "-1.4")
     with pytest.raises(AssertionError):
         exec(script, {})

@@ -10,11 +10,10 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from unittest.mock import patch
 
 import torch
-from inline_workers import InlineWorkers
+from inline_workers import inline_workers
 from torch.overrides import TorchFunctionMode
 
 from isotropy_icl import _devices
-from isotropy_icl.runs import runner
 
 CUDA = torch.device("cuda", 0)
 
@@ -170,7 +169,7 @@ def cuda_rules():
         stack.enter_context(patch.object(torch.random, "fork_rng", lambda *_, **__: fork_rng([])))
         stack.enter_context(patch.object(_devices, "usable_gpus", lambda: [0]))
         # Worker processes would escape the rules, and only a GPU can capture a graph.
-        stack.enter_context(patch.object(runner, "LocalWorkers", InlineWorkers))
+        stack.enter_context(inline_workers())
         stack.enter_context(patch.dict(os.environ, ISOTROPY_ICL_CUDA_GRAPH="0"))
         stack.enter_context(_Rules())
         yield

@@ -1,23 +1,33 @@
-"""The long experiments. Each is a folder here, whose ``experiment.py`` exposes ``EXPERIMENT``."""
+"""The long experiments. Each is a module here, with the names that ``runs.Experiment`` lists."""
 
 from collections.abc import Mapping
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from isotropy_icl.errors import unknown_name
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # help lists the names, and must import nothing heavy
     from isotropy_icl.runs.experiment import Experiment
-    from isotropy_icl.runs.plan import Results
+    from isotropy_icl.runs.plan import Plan, Results
 
 NAMES = ("transformer", "linear", "llm", "planted", "training_mix", "initialisation")
 
 
-def get_experiment(name: str) -> "Experiment[Any, Any]":
+def get_experiment(name: str) -> "Experiment":
+    from isotropy_icl.runs.experiment import Experiment
+
     if name not in NAMES:
         raise unknown_name("experiment", name, NAMES)
-    return import_module(f"{__name__}.{name}.experiment").EXPERIMENT
+    return Experiment.load(f"{__name__}.{name}")
+
+
+def make_plan(
+    experiment: str, profile: str, overrides: Mapping[str, Any], results: str | Path | None = None
+) -> "Plan":
+    from isotropy_icl.runs.plan import Plan
+    from isotropy_icl.runs.store import Store
+
+    return Plan(get_experiment(experiment), profile, overrides, Store.at(results))
 
 
 def load_results(
@@ -26,7 +36,7 @@ def load_results(
     overrides: Mapping[str, Any] | None = None,
     device: str = "auto",
     results: str | Path | None = None,
-) -> "Results[Any, Any]":
+) -> "Results":
     """An experiment's ``settings``, ``records``, tidy ``table`` and ``missing`` units.
 
     The ``recorded`` profile computes nothing, so units may be missing. The other profiles first
@@ -34,13 +44,10 @@ def load_results(
     name, as ``--set`` does, and an override of ``None`` leaves the profile's value. ``results`` is
     a folder to use alone.
     """
-    from isotropy_icl.experiments.availability import without_absent_models
-    from isotropy_icl.runs.plan import Plan
     from isotropy_icl.runs.runner import run
-    from isotropy_icl.runs.store import Store
 
     given = {name: value for name, value in (overrides or {}).items() if value is not None}
-    plan = Plan.of(get_experiment(experiment), profile, given, Store.at(results or None))
+    plan = make_plan(experiment, profile, given, results)
     if profile != "recorded":
-        run(without_absent_models(plan)[0], device, log=True)
+        run(plan, device)
     return plan.results()

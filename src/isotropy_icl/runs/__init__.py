@@ -1,1 +1,1 @@
-"""The result store, provenance and executors. Nothing here knows a particular experiment."""
+"""Planning, computing, storing and verifying units. Nothing here knows a particular experiment."""

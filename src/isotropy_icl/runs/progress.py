@@ -1,78 +1,79 @@
-"""Showing how far a run has come: a bar for a person, lines for a log, nothing for a page."""
+"""How far a plan has come and how long the rest will take, for ``run`` and for ``status``."""
 
 import sys
-import time
-from collections.abc import Mapping
+from collections import defaultdict
 from contextlib import suppress
+from statistics import fmean
 
+import torch
 from tqdm import tqdm
 
-_LOG_SECONDS = 30.0
+from isotropy_icl._devices import describe_hardware, resolve_device, usable_gpus
+from isotropy_icl.runs.executors import default_workers
+from isotropy_icl.runs.experiment import Settings
+from isotropy_icl.runs.plan import Plan
+from isotropy_icl.runs.worker import read_saved
 
 
-def duration(seconds: float) -> str:
-    """
-    >>> duration(42), duration(600), duration(9000)
-    ('42 s', '10 min', '2.5 h')
-    """
-    if seconds < 90:
-        return f"{max(seconds, 1):.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
+def say(message: str) -> None:
+    with suppress(OSError):  # a closed log must not end hours of work
+        tqdm.write(message, file=sys.stderr)
 
 
-def _in_live_notebook() -> bool:
-    # A front end with a person at it accepts input. Papermill does not.
+def someone_watches() -> bool:
+    """A notebook's front end accepts input if there is a person at it. Papermill does not."""
     with suppress(KeyError, AttributeError):
         return sys.modules["IPython"].get_ipython().kernel.get_parent()["content"]["allow_stdin"]
-    return False
+    return sys.stderr.isatty()
 
 
-class Progress:
-    """Units are weighted by their cost, so that the time left holds for a mix of sizes."""
+def _kind(unit: Settings) -> str:
+    """Twins differ only in their seed or subset, and in whether that one keeps its weights."""
+    repeats = ("seed", "subset", "checkpoint")
+    return str([value is None if name in repeats else value for name, value in unit])
 
-    def __init__(
-        self, name: str, costs: Mapping[str, float], started: Mapping[str, float], *, log: bool
-    ) -> None:
-        self._name, self._costs = name, costs
-        self._shares = {key: started.get(key, 0.0) for key in costs}
-        self._n_done = 0
-        self._log = log
-        self._last_line = time.monotonic()
-        self._first: tuple[float, float] | None = None
-        self._bar = None
-        if sys.stderr.isatty() or _in_live_notebook():
-            self._bar = tqdm(
-                total=1.0, bar_format=name + " {percentage:3.0f}%|{bar}| {desc}", dynamic_ncols=True
-            )
 
-    def say(self, message: str) -> None:
-        if self._bar is not None or self._log:
-            with suppress(OSError):  # a closed log must not end hours of work
-                tqdm.write(message, file=sys.stderr)
+class Backlog:
+    """Units that have no record yet: how far each has come, and how long its twins took."""
 
-    def advance(self, key: str, fraction: float) -> None:
-        self._shares[key] = fraction
-        self._show()
+    def __init__(self, plan: Plan, keys: list[str], device: torch.device) -> None:
+        self.kinds = {key: _kind(plan.units[key]) for key in keys}
+        self.shares = dict.fromkeys(keys, 0.0)
+        for key in keys:
+            with suppress(FileNotFoundError):
+                if saved := read_saved((plan.store.work / f"{key}.saved").read_bytes()):
+                    self.shares[key] = saved[0]["share_done"]
+        records = [r for r in plan.results().records if r.provenance["device"] == device.type]
+        hardware = describe_hardware(device) if device.type == "cpu" or usable_gpus() else None
+        here = [record for record in records if record.provenance["hardware"] == hardware]
+        self.basis = f"times on {'this' if here else 'other'} hardware"
+        self.seconds: dict[str, list[float]] = defaultdict(list)
+        for record in here or records:
+            self.seconds[_kind(record.unit)].append(record.provenance["wall_seconds"])
 
-    def end(self, key: str, *, done: bool) -> None:
-        self._n_done += done
-        self.advance(key, 1.0)
+    def time_left(self, n_workers: int) -> str | None:
+        """``None`` if no missing unit has a finished twin, and a lower bound if only some have."""
+        usual = {kind: fmean(times) for kind, times in self.seconds.items()}
+        shares = [(self.kinds[key], share) for key, share in self.shares.items()]
+        if not (left := [usual[kind] * (1 - share) for kind, share in shares if kind in usual]):
+            return None
+        seconds = max(sum(left) / n_workers, *left, 1)
+        size, name = (1, "s") if seconds < 90 else (60, "min") if seconds < 5400 else (3600, "h")
+        bound = "about" if len(left) == len(shares) else "at least"
+        return f"{bound} {seconds / size:,.{int(name == 'h')}f} {name}"
 
-    def _show(self) -> None:
-        now, total = time.monotonic(), sum(self._costs.values())
-        share = sum(self._costs[key] * part for key, part in self._shares.items()) / total
-        # Timed from the first sign of work, which leaves out the workers' start.
-        self._first = since, share_then = self._first or (now, share)
-        text = f"{self._n_done}/{len(self._costs)} units"
-        if share_then < share < 1 and now - since > 1:
-            text += f", about {duration((1 - share) * (now - since) / (share - share_then))} left"
-        if self._bar is not None:
-            self._bar.n = min(share, 1.0)
-            self._bar.set_description_str(text)
-        elif now - self._last_line >= _LOG_SECONDS:
-            self._last_line = now
-            self.say(f"{self._name}: {share:.0%}, {text}")
 
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
+def status_table(plans: list[Plan], device: str) -> str:
+    lines = [["experiment", "profile", "done", "missing", "begun", "other", "time left"]]
+    for plan in plans:
+        keys, resolved = list(plan.missing()), resolve_device(device)
+        backlog, left = Backlog(plan, keys, resolved), "none"
+        if n_workers := min(default_workers(plan.experiment, resolved), len(keys)):
+            basis = f" ({backlog.basis}, {n_workers} worker{'s' * (n_workers > 1)})"
+            estimate = backlog.time_left(n_workers)
+            left = estimate + basis if estimate else "unknown: no unit like these has finished"
+        n_begun = sum(share > 0 for share in backlog.shares.values())
+        counts = len(plan.units) - len(keys), len(keys), n_begun, len(plan.other_records())
+        lines.append([plan.experiment.name, plan.profile, *map(str, counts), left])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

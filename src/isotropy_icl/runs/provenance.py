@@ -6,6 +6,7 @@ import os
 import platform
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -51,9 +52,15 @@ def code_provenance(package: Path = _PACKAGE) -> dict[str, Any]:
     return {"commit": commit, "dirty": dirty, "source": sources.hexdigest()[:12]}
 
 
-def library_versions() -> dict[str, str]:
-    """Of the numerical libraries that this process has loaded."""
-    loaded = {
-        name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules
+def machine_provenance(device: Any) -> dict[str, Any]:
+    from isotropy_icl._devices import describe_hardware  # slow, and a build asks only for the code
+
+    loaded = {name: sys.modules[name].__version__ for name in _LIBRARIES if name in sys.modules}
+    return {
+        "versions": {"isotropy-icl": __version__, "python": platform.python_version(), **loaded},
+        "device": device.type,
+        "hardware": describe_hardware(device),
+        "system": platform.system(),
+        "threads": sys.modules["torch"].get_num_threads(),
+        "finished": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
     }
-    return {"isotropy-icl": __version__, "python": platform.python_version(), **loaded}

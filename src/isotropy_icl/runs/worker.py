@@ -1,85 +1,132 @@
-"""Where workers start. Nothing heavy is imported until there is a job."""
+"""Computing on a worker, which touches no results folder: it is sent bytes, and sends bytes back.
 
-import os
-import pickle
-import sys
+A unit runs as a chain of slices. Each ends with a saved state, and the next begins from it. So a
+killed worker costs one slice, and a cluster whose client is gone soon falls idle.
+"""
+
+import json
 import threading
-from collections.abc import Callable
-from dataclasses import replace
-from queue import SimpleQueue
-from typing import IO, Any
+import time
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
+import safetensors.torch
+import torch
 
-def write_message(pipe: IO[bytes], message: Any) -> None:
-    content = pickle.dumps(message)
-    pipe.write(len(content).to_bytes(8) + content)
-    pipe.flush()
-
-
-def read_message(pipe: IO[bytes]) -> bytes | None:
-    """One pickled message, or ``None`` once the other process is gone."""
-    size = int.from_bytes(pipe.read(8))
-    content = pipe.read(size)
-    return content if size and len(content) == size else None
-
-
-def serve() -> None:
-    """A local worker: jobs arrive on standard input, and events leave on standard output."""
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # whatever an experiment prints must stay out of the replies
-    sys.stdout = sys.stderr
-    jobs: SimpleQueue[bytes] = SimpleQueue()
-
-    def listen() -> None:
-        while content := read_message(requests):
-            jobs.put(content)
-        os._exit(0)  # the command ended or was killed, so nobody wants the result
-
-    def send(event: Any) -> None:
-        try:
-            write_message(replies, event)
-        except OSError:
-            os._exit(0)
-
-    threading.Thread(target=listen, daemon=True).start()
-    while True:
-        send(_compute(jobs.get(), send))
-
-
-def _compute(content: bytes, send: Callable[[Any], None]) -> Any:
-    from isotropy_icl._devices import claim_device
-    from isotropy_icl.runs.job import compute_job
-
-    job = pickle.loads(content)
-    return compute_job(replace(job, device=claim_device(job.device)), send)
-
-
-class _Paused(BaseException):
-    """Unwinds a unit once it has saved its state."""
-
+from isotropy_icl._devices import claim_device
+from isotropy_icl._torch import torch_defaults, with_gradients
+from isotropy_icl.errors import IclError
+from isotropy_icl.runs.experiment import Experiment, Result, State
+from isotropy_icl.runs.provenance import code_provenance, machine_provenance
+from isotropy_icl.runs.store import FORMAT, digest, seal, to_json
 
 # Torch's thread count and default generator belong to the whole process.
 _ONE_AT_A_TIME = threading.Lock()
 
 
-def compute_slice(content: bytes) -> bytes:
-    """A Dask task: compute a job until it finishes or saves its state, and return that event."""
-    from isotropy_icl.runs.job import Saved
+class Job(NamedTuple):
+    module: str  # the experiment's
+    identity: dict[str, Any]
+    inputs: Any
+    profile: str
+    device: str
+    save_seconds: float
 
-    def pause_when_saved(event: Any) -> None:
-        if isinstance(event, Saved):
-            raise _Paused(event)
 
-    with _ONE_AT_A_TIME:
+class Saved(NamedTuple):
+    state: bytes
+    share_done: float
+
+
+class Finished(NamedTuple):
+    record: bytes
+    checkpoint: bytes | None
+    wall_seconds: float
+
+
+class Failure(NamedTuple):
+    message: str
+    traceback: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        if isinstance(error, IclError):
+            return cls(str(error))
+        return cls(f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Torch's own defaults and one thread, since the number of threads can change rounding."""
+    with _ONE_AT_A_TIME, torch_defaults(), with_gradients():
+        before = torch.get_num_threads()
+        torch.set_num_threads(1)
         try:
-            return pickle.dumps(_compute(content, pause_when_saved))
-        except _Paused as paused:
-            return pickle.dumps(paused.args[0])
+            yield
+        finally:
+            torch.set_num_threads(before)
 
 
-def worker_device(device: str) -> str:
-    """A Dask task: what the cluster makes of the device's name."""
-    from isotropy_icl._devices import resolve_device
+def read_saved(saved: bytes) -> tuple[dict[str, Any], bytes] | None:
+    """A saved state is a checksum, a line of JSON and then tensors. ``None`` if it is damaged."""
+    checksum, _, body = saved.partition(b"\n")
+    header, _, tensors = body.partition(b"\n")
+    return (json.loads(header), tensors) if checksum == digest(body).encode() else None
 
-    return str(resolve_device(device))
+
+def compute_slice(job: Job, saved: bytes) -> Saved | Finished | Failure:
+    """Go on from ``saved``, which may be empty, until the unit ends or it is time to save again."""
+    try:
+        with alone():
+            return _compute(job, saved)
+    except Exception as error:
+        return Failure.of(error)
+
+
+def _compute(job: Job, saved: bytes) -> Saved | Finished:
+    code = code_provenance()  # now, in case the checkout changes during a long unit
+    experiment, device = Experiment.load(job.module), torch.device(claim_device(job.device))
+    if job.identity["revision"] != experiment.REVISION:
+        raise IclError("A worker has another revision. Install one version everywhere.")
+    unit = experiment.read_unit(job.identity["unit"])
+    state, wall, cpu, deadline = None, time.monotonic(), time.process_time(), 0.0
+    if before := read_saved(saved):
+        header, tensors = before
+        state = State(header["share_done"], header["data"], safetensors.torch.load(tensors))
+        wall, cpu = wall - header["wall_seconds"], cpu - header["cpu_seconds"]
+    for found in experiment.compute(unit, job.inputs, device, state):
+        # Counted from the first state, so that a slow start is not all that a slice holds.
+        deadline = deadline or time.monotonic() + job.save_seconds
+        if isinstance(found, Result) or time.monotonic() >= deadline:
+            break
+    wall, cpu = round(time.monotonic() - wall, 3), round(time.process_time() - cpu, 3)
+    seconds = {"wall_seconds": wall, "cpu_seconds": cpu}
+    if isinstance(found, State):
+        header = {"device": device.type, "share_done": found.share_done, "data": found.data}
+        body = f"{to_json(header | seconds, allow_nan=True)}\n".encode() + _as_bytes(found.tensors)
+        return Saved(f"{digest(body)}\n".encode() + body, found.share_done)
+
+    checkpoint = _as_bytes(found.tensors) if found.tensors else None
+    provenance = code | machine_provenance(device) | seconds | {"profile": job.profile}
+    provenance |= {"precision": found.precision, "model_revision": found.model_revision}
+    fields = {"format": FORMAT, **job.identity, "checkpoint": checkpoint and digest(checkpoint)}
+    fields |= {"provenance": provenance, "data": _finite_data(found)}
+    return Finished(seal(fields), checkpoint, wall)
+
+
+def _as_bytes(tensors: Mapping[str, torch.Tensor]) -> bytes:
+    # Cloned, because safetensors refuses tensors that share memory.
+    copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    return safetensors.torch.save(copies)
+
+
+def _finite_data(result: Result) -> dict[str, Any]:
+    """The data as it will be read back: lists for tuples and arrays, text for keys."""
+    if not all(tensor.isfinite().all() for tensor in (result.tensors or {}).values()):
+        raise IclError("The weights hold NaN or infinity.")
+    try:
+        return json.loads(to_json(result.data))
+    except ValueError:
+        raise IclError("The result holds NaN or infinity.") from None

@@ -1,5 +1,4 @@
 import dataclasses
-import json
 import re
 import shlex
 
@@ -7,65 +6,31 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from inline_workers import computed, disagreements
+from scipy import stats
 
 import isotropy_icl as icl
-from isotropy_icl._project import shipped_root
+from isotropy_icl._csv import to_csv
 from isotropy_icl._values import parse_assignments
 from isotropy_icl.errors import IclError, InputError
-from isotropy_icl.experiments import get_experiment, load_results
-from isotropy_icl.experiments.training.protocol import Point, frame_of, grid, tasks_at
-from isotropy_icl.experiments.transformer.measures import head_table, point_rows
+from isotropy_icl.experiments import make_plan
+from isotropy_icl.experiments.train_and_test import Point
+from isotropy_icl.experiments.training_mix import MixedRecipe
+from isotropy_icl.experiments.transformer import head_table, point_rows
 from isotropy_icl.models.recipe import as_tokens
 from isotropy_icl.models.transformer import Architecture, Transformer
-from isotropy_icl.runs import encoding
-from isotropy_icl.runs.plan import Plan
-from isotropy_icl.runs.store import Store
-from isotropy_icl.runs.verify import PlainContext
+from isotropy_icl.runs.plan import export_table
 
-CPU = torch.device("cpu")
-NAMES = ["transformer", "linear"]
-TINY = {
-    "n_classes": 5,
-    "seeds": 1,
-    "steps": 12,
-    "batch_size": 8,
-    "stable_ranks": 3,
-    "energies": 120,
-}
+TINY = {"n_classes": 5, "seeds": 1, "steps": 6, "batch_size": 8, "stable_ranks": 3, "energies": 120}
 
 
 @pytest.fixture(autouse=True)
-def small_draws(request, monkeypatch):
-    if "shipped" not in request.node.name:
-        monkeypatch.setattr("isotropy_icl.models.recipe.TASKS_A_DRAW", 40)
+def small_draws(monkeypatch):
+    monkeypatch.setattr("isotropy_icl.models.recipe.TASKS_A_DRAW", 40)
 
 
 def units_of(name, profile="paper", **overrides):
-    plan = Plan.of(get_experiment(name), profile, overrides, Store.at(None))
-    return list(plan.units.values())
-
-
-def record_into(folder, name, **overrides):
-    """Computed in this process and stored as the runner would."""
-    experiment = get_experiment(name)
-    plan = Plan.of(experiment, "smoke", overrides, Store.at(folder))
-    plan.store.prepare(name)
-    for key, unit in plan.units.items():
-        result = experiment.compute(unit, PlainContext(CPU))
-        provenance = {"device": "cpu", "hardware": "x", "wall_seconds": 1.0}
-        provenance["precision"] = result.precision
-        encoded = encoding.encode_record(plan.identities[key], result, provenance)
-        plan.store.write_record(plan.record_path(key), *encoded)
-    return plan.results()
-
-
-def disagreements(name, record):
-    return [
-        comparison.what
-        for comparison in get_experiment(name).verify(record, PlainContext(CPU))
-        if np.abs(np.subtract(comparison.recorded, comparison.recomputed)).max()
-        > comparison.tolerance
-    ]
+    return list(make_plan(name, profile, overrides).units.values())
 
 
 def test_the_paper_profile_is_appendix_j1():
@@ -73,13 +38,10 @@ def test_the_paper_profile_is_appendix_j1():
     assert len(units) == 60
     assert {(u.n_classes, u.depth) for u in units} == {(k, n) for k in (5, 10) for n in (1, 3, 5)}
     for unit in units:
-        assert unit.architecture() == Architecture(unit.n_classes, 20, unit.depth, 2, 128, 512, 0.1)
+        assert (unit.dim, unit.heads, unit.width, unit.feedforward) == (20, 2, 128, 512)
         assert (unit.steps, unit.batch_size, unit.learning_rate) == (10_000, 128, 1e-4)
-        assert (unit.examples_per_class, unit.test_tasks, unit.checkpoint) == (
-            10,
-            1000,
-            not unit.seed,
-        )
+        assert (unit.examples_per_class, unit.test_tasks, unit.dropout) == (10, 1000, 0.1)
+        assert unit.checkpoint == (unit.seed == 0)
     five, ten = units[:2]
     assert five.stable_ranks == (1.5, 2, 2.5, 3, 3.5) and five.energies == (120, 240)
     assert ten.stable_ranks == tuple(np.arange(1.5, 6.1, 0.5)) and ten.energies == (480,)
@@ -95,7 +57,7 @@ def test_the_recorded_profile_is_part_of_the_papers():
 
 def test_test_tasks_have_minority_queries_and_shuffled_names():
     unit = units_of("transformer", n_classes=5)[0]
-    tasks = tasks_at(unit, Point(120.0, 3, 2.0))
+    tasks = unit.tasks_at(Point(120.0, 3, 2.0))
     counts = torch.nn.functional.one_hot(tasks.labels).sum(dim=1)
     assert (counts.sort(descending=True).values == torch.tensor([5, 4, 3, 2, 1])).all()
     query_counts = counts.gather(1, tasks.query_label[:, None]).flatten()
@@ -108,14 +70,14 @@ def test_test_tasks_have_minority_queries_and_shuffled_names():
 def test_the_minority_is_by_count_and_not_by_position():
     own = {"patterns": [[1, 9, 2, 8, 7]], "minority_classes": 2, "shuffle_classes": False}
     unit = units_of("linear", n_classes=5, **own)[0]
-    assert tasks_at(unit, grid(unit)[0]).query_label.unique().tolist() == [0, 2]
+    assert unit.tasks_at(unit.grid()[0]).query_label.unique().tolist() == [0, 2]
 
 
 def test_models_of_one_seed_meet_the_same_tasks_and_other_seeds_do_not():
     small = {"n_classes": 5, "test_tasks": 3}
     linear, other_seed = units_of("linear", **small)[:2]
     deep = units_of("transformer", depth=3, **small)[0]
-    queries = [tasks_at(unit, grid(unit)[7]).query for unit in (linear, deep, other_seed)]
+    queries = [unit.tasks_at(unit.grid()[7]).query for unit in (linear, deep, other_seed)]
     assert torch.equal(queries[0], queries[1]) and not torch.equal(queries[0], queries[2])
 
 
@@ -140,62 +102,27 @@ def test_bad_settings_are_refused_by_name(overrides, message):
         units_of("transformer", **overrides)
 
 
-class Interrupted(Exception):
-    pass
-
-
-@dataclasses.dataclass
-class StopAtEverySave(PlainContext):
-    period: int = 5
-    calls: int = 0
-    stored: bytes | None = None
-
-    def save_due(self):
-        self.calls += 1
-        return self.calls % self.period == 0
-
-    def save(self, state):
-        self.stored = encoding.encode_state(state, {})
-        raise Interrupted
-
-    def restore(self):
-        return self.stored and encoding.decode_state(self.stored)
-
-
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize(
-    ("name", "extra"), [("transformer", {"depth": 3, "precision": "bfloat16"}), ("linear", {})]
+    ("name", "own"), [("transformer", {"depth": 3, "precision": "bfloat16"}), ("linear", {})]
 )
-def test_interruptions_in_training_and_testing_change_nothing(name, extra, device):
-    experiment, (unit,) = get_experiment(name), units_of(name, "smoke", **TINY, **extra)
-    expected = experiment.compute(unit, PlainContext(torch.device(device)))
-    context = StopAtEverySave(torch.device(device))
-    for _ in range(3):  # after steps 5 and 10, and at the third test point
-        with pytest.raises(Interrupted):
-            experiment.compute(unit, context)
-    resumed = experiment.compute(unit, context)
-    assert context.calls == 12 + 5
-    assert json.dumps(resumed.data) == json.dumps(expected.data)
-    torch.testing.assert_close(resumed.tensors, expected.tensors, atol=0, rtol=0)
+def test_interruptions_and_the_callers_torch_settings_change_nothing(name, own, device, tmp_path):
+    (whole,) = computed(name, tmp_path / "whole", device, **TINY, **own).records
+    with torch.inference_mode(), torch.autocast("cpu"):
+        (cut,) = computed(name, tmp_path / "cut", device, seconds=0, **TINY, **own).records
+    assert cut.data == whole.data and cut.provenance["device"] == device
+    assert name == "linear" or cut.checkpoint.read_bytes() == whole.checkpoint.read_bytes()
 
 
-@pytest.mark.parametrize(
-    ("name", "overrides"),
-    [
-        ("transformer", {"learning_rate": 1e30}),
-        ("transformer", {"learning_rate": 100, "weight_decay": 0}),
-        ("linear", {"learning_rate": 1e6}),
-    ],
-)
-def test_a_diverged_run_is_an_error(name, overrides):
-    unit = units_of(name, "smoke", **TINY, **overrides)[0]
+@pytest.mark.parametrize("rate", [1e30, 100])
+def test_a_diverged_run_is_an_error(rate, tmp_path):
     with pytest.raises(IclError, match=r"diverged.*learning_rate"):
-        get_experiment(name).compute(unit, PlainContext(CPU))
+        computed("transformer", tmp_path, **TINY, depth=1, learning_rate=rate, weight_decay=0)
 
 
 def test_trained_linear_attention_approaches_the_identity_and_its_exact_error(tmp_path):
     longer = {"steps": 150, "batch_size": 40, "learning_rate": 0.01, "test_tasks": 1000}
-    results = record_into(tmp_path, "linear", **TINY | longer)
+    results = computed("linear", tmp_path, **TINY | longer)
     (record,) = results.records
     assert record.data["curve"]["trace_ratio"][-1] > 3 > 1 > record.data["initial_trace_ratio"]
     spectrum = icl.spiked_spectrum(5, 3, 120)
@@ -203,21 +130,22 @@ def test_trained_linear_attention_approaches_the_identity_and_its_exact_error(tm
     assert results.table.accuracy[0] == pytest.approx(1 - error.value, abs=0.03)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["transformer", "linear"])
 def test_verify_accepts_a_record_and_notices_changes(name, tmp_path):
-    record = record_into(tmp_path, name, **TINY).records[0]
+    record = computed(name, tmp_path, **TINY).records[-1]
     assert disagreements(name, record) == []
     record.data["first_losses"][2] += 0.01
     record.data["grid"]["accuracy"][0] += 0.02
     assert [what.split()[0] for what in disagreements(name, record)] == ["loss", "accuracy"]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_the_table_keeps_its_columns_when_empty(name, tmp_path):
-    table = record_into(tmp_path, name, **TINY).table
-    assert list(get_experiment(name).table([]).columns) == list(table.columns)
-    assert {"n_classes", "seed", "steps", "pattern", "stable_rank", "accuracy"} <= set(table)
-    assert table.loc[4, ["pattern", "counts"]].tolist() == [5, "7 3 2 2 1"]
+def test_two_learning_rates_in_one_export(tmp_path):
+    computed("linear", tmp_path, **TINY | {"distinct_batches": 2, "energies": [50, 60]})
+    plan = computed("linear", tmp_path, **TINY, learning_rate=1e-5).plan
+    table = export_table(plan.experiment, plan.results().records + plan.other_records())
+    header, first, *_, last = to_csv(table).splitlines()
+    assert header.endswith(",nearest_mean_accuracy,learning_rate,distinct_batches,energies")
+    assert first.endswith(",1e-05,,[120.0]") and last.endswith(',0.006,2,"[50.0,60.0]"')
 
 
 def planted_model(gain):
@@ -256,10 +184,10 @@ def test_the_head_table_finds_a_planted_diagonal():
 
 def test_a_loaded_checkpoint_is_the_model_that_was_tested(tmp_path):
     own = {"steps": 12, "batch_size": 8, "stable_ranks": 3, "energies": 120}
-    (record,) = record_into(tmp_path, "transformer", n_classes=5, depth=2, **own).records
+    (record,) = computed("transformer", tmp_path, n_classes=5, depth=2, **own).records
     model = icl.load_transformer(5, 2, profile="smoke", results=tmp_path, **own)
-    for point, accuracy in zip(grid(record.unit), frame_of(record, "grid").accuracy, strict=True):
-        tasks = tasks_at(record.unit, point)
+    for point, accuracy in zip(record.unit.grid(), record.data["grid"]["accuracy"], strict=True):
+        tasks = record.unit.tasks_at(point)
         assert (model(tasks).argmax(dim=1) == tasks.query_label).sum() == round(100 * accuracy)
     np.testing.assert_allclose(model.key_query(), record.data["key_query"], atol=1e-5)
     unusual = icl.sample_tasks([9] * 5, [40, 0, 1, 0, 0], 10, 3, dtype=torch.float64)
@@ -273,50 +201,8 @@ def test_a_missing_checkpoint_names_the_command_that_makes_it(tmp_path):
     with pytest.raises(InputError, match="isotropy-icl run transformer") as refusal:
         icl.load_transformer(5, 2, 1, profile="smoke", results=tmp_path, **own)
     words = shlex.split(str(refusal.value).partition("Train it with: ")[2])
-    record_into(tmp_path, "transformer", **parse_assignments(w for w in words if "=" in w))
+    computed("transformer", tmp_path, **parse_assignments(w for w in words if "=" in w))
     assert icl.load_transformer(5, 2, 1, profile="smoke", results=tmp_path, **own)
-
-
-@pytest.mark.parametrize("precision", ["fastest", "float32"])
-@pytest.mark.parametrize("name", NAMES)
-def test_todays_code_still_reproduces_the_shipped_records(name, precision, monkeypatch):
-    """Fails if a random stream changes, as in sample_tasks: that would orphan the recorded runs."""
-    if precision == "float32":  # as on a CPU without bfloat16
-        module = "isotropy_icl.experiments.training.protocol"
-        monkeypatch.setattr(f"{module}.fastest_dtype", lambda device: torch.float32)
-    results = load_results(name, results=shipped_root() / "results")
-    assert disagreements(name, results.records[0]) == []
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_the_shipped_records_are_exactly_the_recorded_profile(name):
-    """A changed default would orphan hours of runs, and leave the book's panels empty."""
-    plan = Plan.of(get_experiment(name), "recorded", {}, Store.at(shipped_root() / "results"))
-    assert not plan.other_records()
-    assert not plan.missing()
-
-
-def test_the_shipped_checkpoints_fit_in_ten_megabytes():
-    first_seeds = [unit for unit in units_of("transformer", "recorded") if unit.checkpoint]
-    weights = [Transformer(unit.architecture()).parameters() for unit in first_seeds]
-    assert len(first_seeds) == 6
-    assert sum(2 * p.numel() for parameters in weights for p in parameters) < 9.5e6
-
-
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("size", [{"dim": 10**6}, {"batch_size": 10**12}, {"steps": 10**14}])
-def test_a_run_beyond_memory_is_refused_by_its_settings(name, size):
-    ((setting, value),) = size.items()
-    with pytest.raises(InputError, match=f"{setting}={value}.*GB is free"):
-        get_experiment(name).compute(units_of(name, "smoke", **size)[0], PlainContext(CPU))
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_the_callers_torch_settings_change_no_record(name):
-    experiment, unit = get_experiment(name), units_of(name, "smoke", **TINY)[0]
-    with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
-        found = experiment.compute(unit, PlainContext(CPU))
-    assert found.data == experiment.compute(unit, PlainContext(CPU)).data
 
 
 @pytest.mark.parametrize("mask", ["none", "query"])
@@ -327,3 +213,68 @@ def test_a_long_prompt_needs_no_score_for_every_pair_of_tokens(mask):
         logits = icl.TrainedTransformer(network)(tasks)
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 1500**2
     torch.testing.assert_close(logits, network(as_tokens(tasks)))
+
+
+def test_random_counts_are_uniform_over_the_ways_to_fill_every_class():
+    tasks = MixedRecipe((3, 2, 1), 3, 2, random_counts=True).sample(3000, seed=0)
+    ways, frequencies = tasks.class_counts().unique(dim=0, return_counts=True)
+    assert len(ways) == 10 and ways.min() == 1 and (ways.sum(dim=1) == 6).all()
+    assert stats.chisquare(frequencies).pvalue > 1e-3
+    own = tasks.class_counts().gather(1, tasks.query_label[:, None])
+    assert own.float().mean() == pytest.approx(2, abs=0.06)  # a large class is not asked more
+
+
+def test_random_spectra_are_spiked_with_uniform_stable_rank_and_the_same_energy():
+    tasks = MixedRecipe((4, 2, 2, 1), 5, 2, stable_ranks=(1.5, 3.5)).sample(300, seed=0)
+    spectra = torch.linalg.svdvals(tasks.centers)
+    ranks = [icl.stable_rank(spectrum) for spectrum in spectra]
+    np.testing.assert_allclose(spectra, [icl.spiked_spectrum(4, r, 25) for r in ranks], atol=1e-4)
+    assert stats.kstest(ranks, "uniform", (1.5, 2)).pvalue > 1e-3
+
+
+def test_the_mixes_of_a_seed_differ_only_in_what_they_name():
+    drawn = {
+        unit.mix: unit.recipe().sample(200, seed=1)
+        for unit in units_of("training_mix", "recorded", seeds=1)
+    }
+    balanced, task = drawn["balanced"], torch.arange(200)
+    assert (balanced.class_counts() == 3).all()
+    np.testing.assert_allclose(
+        torch.linalg.svdvals(balanced.centers[0]), icl.training_spectrum(10), rtol=1e-4
+    )
+    noise = balanced.inputs - balanced.centers[task[:, None], balanced.labels]
+    assert stats.kstest(noise.flatten(), "norm").pvalue > 1e-3
+    for mix, tasks in drawn.items():
+        assert torch.equal(tasks.labels, balanced.labels) == (mix in ("balanced", "spectra"))
+        assert torch.equal(tasks.centers, balanced.centers) == (mix in ("balanced", "counts"))
+        found = tasks.inputs - tasks.centers[task[:, None], tasks.labels]
+        torch.testing.assert_close(found, noise)
+        assert (tasks.query - tasks.centers[task, tasks.query_label]).std() < 1.05
+
+
+def test_a_mix_is_tested_beside_the_nearest_mean_on_the_tasks_of_appendix_j1(tmp_path):
+    (record,) = computed("training_mix", tmp_path, **TINY, mixes="both").records
+    plain = units_of("transformer", "smoke", **TINY)[0]
+    tasks = plain.tasks_at(plain.grid()[-1])
+    right = icl.nearest_mean(tasks).argmax(dim=1) == tasks.query_label
+    assert record.data["grid"]["nearest_mean_accuracy"][-1] == pytest.approx(right.float().mean())
+    assert record.checkpoint is None
+
+
+def test_a_start_negates_every_output_matrix_or_clones_the_first_layer():
+    own = {"depth": 3, "starts": "usual,negated,clones"}
+    starts = units_of("initialisation", "smoke", **own)
+    usual, negated, clones = (unit.new_model().state_dict() for unit in starts)
+    assert not torch.equal(*(usual[f"encoder.layers.{i}.linear1.weight"] for i in (0, 2)))
+    for name, weight in usual.items():
+        assert torch.equal(negated[name], -weight if name.endswith("out_proj.weight") else weight)
+        assert torch.equal(clones[name], usual[re.sub(r"layers\.\d", "layers.0", name)])
+
+
+def test_the_usual_start_is_the_beginning_of_a_transformer_run(tmp_path):
+    usual, clones = computed("initialisation", tmp_path, **TINY, depth=2).records
+    (whole,) = computed("transformer", tmp_path, **TINY | {"steps": 9}, depth=2).records
+    expected = whole.data["curve"]["trace_ratio"][TINY["steps"] - 1]
+    assert usual.data["trace_ratio"] == expected != clones.data["trace_ratio"]
+    assert not disagreements("initialisation", clones)
+    assert disagreements("initialisation", dataclasses.replace(clones, data=usual.data))

@@ -1,1 +1,0 @@
-"""What the experiments that train a model share."""

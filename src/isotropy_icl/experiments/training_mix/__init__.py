@@ -1,1 +1,0 @@
-"""Beyond the paper: transformers trained on prompts whose counts or spectra vary."""

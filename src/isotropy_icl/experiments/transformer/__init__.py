@@ -1,1 +1,0 @@
-"""Appendix J.1: softmax transformers across stable rank, label imbalance and depth."""
