@@ -12,7 +12,8 @@ from isotropy_icl.language.words import read_words
 
 VOCABULARY = 600
 CHAT_TEMPLATE = (
-    "<s>{% for turn in messages %}[{{ turn.role }}] {{ turn.content }}</s>{% endfor %}"
+    "<s>{{ strftime_now('%Y-%m-%d %H:%M, %A %-d %B') }} "
+    "{% for turn in messages %}[{{ turn.role }}] {{ turn.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}[assistant]\n{% endif %}"
 )
 

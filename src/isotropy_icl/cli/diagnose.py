@@ -125,7 +125,7 @@ def _embedded(
     _, used = split_classes(members, counts, queried, np.random.default_rng(0))
     table = table[table.label.isin(used)]
 
-    from isotropy_icl.language.encoder import embed  # importing it takes seconds
+    from isotropy_icl.language.pretrained import embed
 
     return embed(table.text.tolist(), model, device), table.label.tolist()
 

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 
 from isotropy_icl.language import wordnet
-from isotropy_icl.language.encoder import embed
+from isotropy_icl.language.pretrained import embed
 from isotropy_icl.language.words import read_words
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"

@@ -50,13 +50,9 @@ def candidate_subsets(n_classes: int, size: int, seed: int) -> Subsets:
     return np.array(list(drawn))
 
 
-def typical_norm(norms: Array) -> NDArray[np.bool_]:
-    """The paper's filter: within one standard deviation of the mean Frobenius norm."""
-    # The slack keeps subsets that lie exactly on the edge, as one or two subsets always do.
-    return np.abs(norms - norms.mean()) <= norms.std() + 1e-9 * norms.mean()
-
-
 def sampled_subsets(gram: Array, size: int, seed: int) -> Subsets:
-    """The candidates that pass the filter, in the order in which the experiment takes them."""
+    """The candidates within one deviation of the mean Frobenius norm: the paper's filter."""
     candidates = candidate_subsets(len(gram), size, seed)
-    return candidates[typical_norm(subset_geometry(gram, candidates)[1])]
+    _, norms = subset_geometry(gram, candidates)
+    # The slack keeps subsets that lie exactly on the edge, as one or two subsets always do.
+    return candidates[np.abs(norms - norms.mean()) <= norms.std() + 1e-9 * norms.mean()]

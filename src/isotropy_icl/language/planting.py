@@ -29,9 +29,8 @@ class Lines:
 
     def __init__(self, encoder: Encoder, n_letters: int) -> None:
         letters = ascii_uppercase[:n_letters]
-        line_break, *self.endings = encoder.tokens_after(
-            "a", ["\n", *(f" -> {letter}\n" for letter in letters)]
-        )
+        endings = [f" -> {letter}\n" for letter in letters]
+        line_break, *self.endings = encoder.word_tokens(["\n", *endings], opening="a")
         # Models park attention on their first token, so it should not be an example.
         self.opening = encoder.start + line_break
         shared = min(common_prefix(self.endings[0], ending) for ending in self.endings)

@@ -1,18 +1,21 @@
-"""Loading a model by name or from a folder, or saying why that failed.
+"""Loading a language model or a text encoder by name or from a folder, or saying why that failed.
 
 Importing transformers takes seconds and reading records needs none of it, so it is imported late.
 """
 
 import hashlib
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from isotropy_icl._devices import Device, fastest_dtype
+from isotropy_icl._devices import Device, fastest_dtype, resolve_device
 from isotropy_icl.errors import IclError, InputError, unknown_name
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -25,16 +28,16 @@ _NOT_CAUSAL = (
 )
 
 # Pathlib would raise for ``~old`` and for a very long name, and take "" for this folder.
-locate, _is_dir = os.path.expanduser, os.path.isdir
+_locate, _is_dir = os.path.expanduser, os.path.isdir
 
 
 def fingerprint(name: str) -> str | None:
     """A digest of a model folder, so that retraining in place is not taken for the same model."""
-    if not _is_dir(locate(name)):
+    if not _is_dir(_locate(name)):
         return None
     digest = hashlib.sha256()
     try:
-        for path in sorted(Path(locate(name)).iterdir()):
+        for path in sorted(Path(_locate(name)).iterdir()):
             if path.is_file() and path.name.endswith((*_FILES, "merges.txt", "vocab.txt")):
                 with path.open("rb") as file:
                     hashlib.file_digest(file, lambda: digest)
@@ -58,10 +61,10 @@ def fast_dtype(dtype: str, device: Device) -> str:
 
 def load_config(name: str) -> Any:
     """The configuration of a model, if it declares itself causal."""
-    with loading(name) as transformers:
-        if Path(locate(name), "adapter_config.json").exists():
+    with _loading(name) as transformers:
+        if Path(_locate(name), "adapter_config.json").exists():
             raise InputError(f"The folder {name!r} holds a PEFT adapter, such as LoRA. {_MERGE}")
-        config = transformers.AutoConfig.from_pretrained(locate(name), trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(_locate(name), trust_remote_code=False)
     text, masked = config.get_text_config(), transformers.MODEL_FOR_MASKED_LM_MAPPING
     if (
         type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -75,8 +78,8 @@ def load_config(name: str) -> Any:
 
 
 def load_tokenizer(name: str) -> Any:
-    with loading(name) as transformers:
-        loaded = transformers.AutoTokenizer.from_pretrained(locate(name), trust_remote_code=False)
+    with _loading(name) as transformers:
+        loaded = transformers.AutoTokenizer.from_pretrained(_locate(name), trust_remote_code=False)
     # With its files absent, transformers builds a tokeniser that knows only special tokens.
     if len(loaded) <= len(loaded.all_special_ids) + 1:
         raise InputError(f"The model {name!r} has no tokeniser files. Save the tokeniser with it.")
@@ -89,16 +92,15 @@ def load_model(name: str, config: Any, dtype: str, device: Device) -> Any:
         raise unknown_name("dtype", dtype, _DTYPES)
     if getattr(config, "activation_function", None) == "gelu_new":
         config.activation_function = "gelu_pytorch_tanh"  # the same function, in one operation
-    with loading(name) as transformers:
+    with _loading(name) as transformers:
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            locate(name),
+            _locate(name),
             config=config,
             dtype=getattr(torch, dtype),
             trust_remote_code=False,
             output_loading_info=True,
         )
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"The model {name!r} lacks some of its weights, such as {missing[0]}.")
+    _require_whole(name, report)
     model = model.to(device).eval().requires_grad_(False)
     for part in model.modules():
         if isinstance(part, transformers.PreTrainedModel):
@@ -130,13 +132,45 @@ def context_window(config: Any) -> int | None:
 
 def revision(name: str) -> str | None:
     """A loaded model's commit on Hugging Face. A folder has none."""
-    with loading(name) as transformers:
-        config = transformers.utils.cached_file(locate(name), "config.json", local_files_only=True)
-    return None if _is_dir(locate(name)) else Path(config).parent.name
+    with _loading(name) as transformers:
+        config = transformers.utils.cached_file(_locate(name), "config.json", local_files_only=True)
+    return None if _is_dir(_locate(name)) else Path(config).parent.name
+
+
+def embed(texts: list[str], name: str, device: Device = "auto") -> NDArray[np.float32]:
+    """``[text, dim]``, by sentence-transformers. A model that names no pooling gets the mean."""
+    name, target = _locate(name), str(resolve_device(device))
+    with _loading(name):
+        from sentence_transformers import SentenceTransformer, util
+        from sentence_transformers.sentence_transformer.modules import Pooling
+
+        model: Any = SentenceTransformer(
+            name, device=target, trust_remote_code=False, model_kwargs={"dtype": torch.float32}
+        )
+        if not util.is_sentence_transformer_model(name):
+            model[1] = Pooling(model.get_embedding_dimension(), "mean")
+        # The library would pass over random weights, an empty tokeniser and cut texts.
+        if (inner := model.transformers_model) is not None:
+            if inner.main_input_name != "input_ids":
+                raise InputError(f"The model {name!r} is not a text encoder.")
+            load = type(inner).from_pretrained
+            _require_whole(name, load(name, config=inner.config, output_loading_info=True)[1])
+            tokens, limit = load_tokenizer(name)(texts)["input_ids"], model.max_seq_length
+            if n := sum(len(row) > limit for row in tokens):
+                warnings.warn(f"{n:,} of the texts were cut to {limit} tokens.", stacklevel=1)
+            # A model that continues text may have no padding token, or pad on the left.
+            model.tokenizer.pad_token = model.tokenizer.pad_token or model.tokenizer.eos_token
+            model.tokenizer.padding_side = "right"
+    return model.encode(texts, show_progress_bar=os.isatty(2))
+
+
+def _require_whole(name: str, report: Any) -> None:
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+        raise InputError(f"The model {name!r} lacks some of its weights, such as {missing[0]}.")
 
 
 @contextmanager
-def loading(name: str) -> Iterator[Any]:
+def _loading(name: str) -> Iterator[Any]:
     """Gives transformers, with bars in a terminal only, and turns any failure into one message."""
     import transformers
 
@@ -166,7 +200,7 @@ def _remedy(name: str, error: Exception, cause: str) -> str:
         return "It needs code from its own repository, which is never run."
     if isinstance(error, ImportError) or "does not recognize this architecture" in cause:
         return f"It needs a package that is missing or too old: {cause}"
-    if _is_dir(locate(name)):
+    if _is_dir(_locate(name)):
         return f"Its folder is damaged, or is not one that save_pretrained wrote: {cause}"
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         return "There is no such folder."

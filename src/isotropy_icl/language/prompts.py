@@ -155,12 +155,8 @@ class Encoder:
             prompt, *labelled = (each[shared:] for each in joined)
             yield Query(tokens, len(tokens) - changed, prompt, labelled)
 
-    def word_tokens(self, words: Sequence[str]) -> list[list[int]]:
-        """Each word's tokens as it stands in a prompt, at the start of a line."""
-        return self.tokens_after("a\n", words)
-
-    def tokens_after(self, opening: str, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's tokens when it follows ``opening``."""
+    def word_tokens(self, texts: Sequence[str], opening: str = "a\n") -> list[list[int]]:
+        """Each text's tokens when it follows ``opening``: by default, at the start of a line."""
         before, *joined = self._encode([opening, *(opening + text for text in texts)])
         return [tokens[common_prefix(before, tokens) :] for tokens in joined]
 
