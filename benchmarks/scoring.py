@@ -17,7 +17,7 @@ from timing import median_seconds, print_table
 
 from isotropy_icl import LabelScorer
 from isotropy_icl.experiments.llm import PAPER_PATTERNS, RECORDED_MODELS
-from isotropy_icl.language import prompts, wordnet
+from isotropy_icl.language import pretrained, prompts, wordnet
 from isotropy_icl.language.words import read_words
 
 try:
@@ -58,7 +58,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     rows = []
     for model in sys.argv[1:] or RECORDED_MODELS:
-        for dtype in ("float32", "bfloat16"):
+        for dtype in dict.fromkeys(["float32", pretrained.fast_dtype("bfloat16", "cpu")]):
             scorer = LabelScorer(model, dtype)
             baseline = HFLM(model, device="cpu", dtype=dtype, batch_size=4)
             rows += [[model, dtype, n, *compare(scorer, baseline, n)] for n in (10, 1)]
