@@ -8,8 +8,8 @@ import torch
 from timing import median_seconds, print_table
 
 import isotropy_icl as icl
-from isotropy_icl._devices import describe_hardware, resolve_device
-from isotropy_icl.models.training import Recipe, Trainer, fastest_dtype
+from isotropy_icl._devices import describe_hardware, fastest_dtype, resolve_device
+from isotropy_icl.models.trainer import TaskStream, Trainer
 from isotropy_icl.models.transformer import Architecture, Transformer
 from isotropy_icl.tasks.haar import frames_by_reflection
 
@@ -38,7 +38,7 @@ def max_margin(device):
 
 def training(device, depth, n_steps):
     model = Transformer(Architecture(10, depth=depth)).to(device)
-    trainer = Trainer(model, Recipe(tuple(SPECTRUM)), fastest_dtype(device))
+    trainer = Trainer(model, TaskStream(tuple(SPECTRUM)), fastest_dtype(device), 1e-4, 0.01)
     indices = itertools.count()
     return lambda: [trainer.step(next(indices)) for _ in range(n_steps)][-1].tolist()
 

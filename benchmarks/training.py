@@ -1,14 +1,10 @@
 """A training step of appendix J.1's transformer, against nn.TransformerEncoder, on one thread.
 
-Both sides draw their tasks, apply all four dropouts and take an AdamW step. They take turns, but
-the stock module has a process of its own, because our trainer tunes its process's allocator.
+Both sides draw their tasks, apply all four dropouts and take an AdamW step. They take turns.
 """
 
 import argparse
 import itertools
-from concurrent.futures import ProcessPoolExecutor
-from functools import cache, partial
-from multiprocessing import get_context
 
 import numpy as np
 import torch
@@ -16,25 +12,25 @@ from timing import median_seconds, print_table
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from isotropy_icl._devices import resolve_device
-from isotropy_icl.models.training import Recipe, Trainer, as_tokens, fastest_dtype
+from isotropy_icl._devices import fastest_dtype, resolve_device
+from isotropy_icl.models.linear import as_tokens
+from isotropy_icl.models.trainer import TaskStream, Trainer
 from isotropy_icl.models.transformer import Architecture, Transformer
 from isotropy_icl.tasks.spectra import training_spectrum
 
 N_CLASSES = 10
-RECIPE = Recipe(tuple(training_spectrum(N_CLASSES)))
+STREAM = TaskStream(tuple(training_spectrum(N_CLASSES)))
+LEARNING_RATE, DECAY = 1e-4, 0.01
 STEPS_A_DRAW = 16
 
 
-@cache
 def stock_step(depth, device, dtype):
-    torch.set_num_threads(1)
     model = Transformer(Architecture(N_CLASSES, depth=depth)).to(device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=RECIPE.learning_rate)
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=DECAY)
     seeds = itertools.count()
 
     def step():
-        tasks = RECIPE.sample(RECIPE.batch_size, next(seeds), device)
+        tasks = STREAM.sample(STREAM.batch_size, next(seeds), device)
         optimizer.zero_grad()
         with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
             logits = model.readout(model.encoder(model.embed(as_tokens(tasks)))[:, -1])
@@ -46,25 +42,26 @@ def stock_step(depth, device, dtype):
     return step
 
 
-def take_stock_step(*arguments):
-    return stock_step(*arguments)()
-
-
 def steps_to_time(depth, device):
     """Our tasks are drawn for many steps at once. Where that cost shows, time a whole cycle."""
     return STEPS_A_DRAW if depth == 1 or device.type == "cuda" else 1
 
 
+def our_trainer(depth, device, dtype):
+    model = Transformer(Architecture(N_CLASSES, depth=depth)).to(device)
+    return Trainer(model, STREAM, dtype, LEARNING_RATE, DECAY)
+
+
 def our_steps(depth, device, dtype, count):
-    trainer = Trainer(Transformer(Architecture(N_CLASSES, depth=depth)).to(device), RECIPE, dtype)
+    trainer = our_trainer(depth, device, dtype)
     indices = itertools.count()
     return lambda: [trainer.step(next(indices)) for _ in range(count)][-1].tolist()
 
 
 def operations_in_products(depth):
     """Of one of our steps: two for each multiplication and addition, forward and backward."""
-    trainer = Trainer(Transformer(Architecture(N_CLASSES, depth=depth)), RECIPE, torch.float32)
-    tasks = RECIPE.sample(RECIPE.batch_size, seed=0)
+    trainer = our_trainer(depth, "cpu", torch.float32)
+    tasks = STREAM.sample(STREAM.batch_size, seed=0)
     with FlopCounterMode(display=False) as counter:
         trainer.gradients(as_tokens(tasks), tasks.query_label)
     return counter.get_total_flops()
@@ -82,16 +79,11 @@ def main():
     squares = [torch.randn(size, size, device=device).to(dtype) for dtype in dtypes]
     products = [lambda square=square: (square @ square)[0, 0].item() for square in squares]
 
-    other_process = ProcessPoolExecutor(1, get_context("spawn"))
-
-    def stock_step_there(*arguments):
-        return other_process.submit(take_stock_step, *arguments).result()
-
     rows = []
     for depth in arguments.depths:
         count = steps_to_time(depth, device)
         ours = [our_steps(depth, device, dtype, count) for dtype in dtypes]
-        stock = [partial(stock_step_there, depth, device, dtype) for dtype in dtypes]
+        stock = [stock_step(depth, device, dtype) for dtype in dtypes]
         seconds = np.reshape(median_seconds(*stock, *ours, *products, repeats=3), (3, -1))
         operations = operations_in_products(depth)
         for dtype, (theirs, steps, product) in zip(dtypes, seconds.T, strict=True):
@@ -107,7 +99,6 @@ def main():
                     f"{operations / step / peak:.0%} of {peak / 1e9:.0f} GFLOP/s",
                 ]
             )
-    other_process.shutdown()
     header = ["depth", "precision", "stock (ms)", "ours (ms)", "against stock float32"]
     print_table([*header, "at equal precision", "share of the matrix-product peak"], rows)
 

@@ -15,9 +15,9 @@ from isotropy_icl._values import parse_assignments
 from isotropy_icl.errors import IclError, InputError
 from isotropy_icl.experiments import make_plan
 from isotropy_icl.experiments.train_and_test import Point
-from isotropy_icl.experiments.training_mix import MixedRecipe
+from isotropy_icl.experiments.training_mix import MixedStream
 from isotropy_icl.experiments.transformer import head_table, point_rows
-from isotropy_icl.models.recipe import as_tokens
+from isotropy_icl.models.linear import as_tokens
 from isotropy_icl.models.transformer import Architecture, Transformer
 from isotropy_icl.runs.plan import export_table
 
@@ -26,7 +26,7 @@ TINY = {"n_classes": 5, "seeds": 1, "steps": 6, "batch_size": 8, "stable_ranks":
 
 @pytest.fixture(autouse=True)
 def small_draws(monkeypatch):
-    monkeypatch.setattr("isotropy_icl.models.recipe.TASKS_A_DRAW", 40)
+    monkeypatch.setattr("isotropy_icl.models.trainer.TASKS_A_DRAW", 40)
 
 
 def units_of(name, profile="paper", **overrides):
@@ -216,7 +216,7 @@ def test_a_long_prompt_needs_no_score_for_every_pair_of_tokens(mask):
 
 
 def test_random_counts_are_uniform_over_the_ways_to_fill_every_class():
-    tasks = MixedRecipe((3, 2, 1), 3, 2, random_counts=True).sample(3000, seed=0)
+    tasks = MixedStream((3, 2, 1), 3, 2, random_counts=True).sample(3000, seed=0)
     ways, frequencies = tasks.class_counts().unique(dim=0, return_counts=True)
     assert len(ways) == 10 and ways.min() == 1 and (ways.sum(dim=1) == 6).all()
     assert stats.chisquare(frequencies).pvalue > 1e-3
@@ -225,7 +225,7 @@ def test_random_counts_are_uniform_over_the_ways_to_fill_every_class():
 
 
 def test_random_spectra_are_spiked_with_uniform_stable_rank_and_the_same_energy():
-    tasks = MixedRecipe((4, 2, 2, 1), 5, 2, stable_ranks=(1.5, 3.5)).sample(300, seed=0)
+    tasks = MixedStream((4, 2, 2, 1), 5, 2, stable_ranks=(1.5, 3.5)).sample(300, seed=0)
     spectra = torch.linalg.svdvals(tasks.centers)
     ranks = [icl.stable_rank(spectrum) for spectrum in spectra]
     np.testing.assert_allclose(spectra, [icl.spiked_spectrum(4, r, 25) for r in ranks], atol=1e-4)
@@ -234,7 +234,7 @@ def test_random_spectra_are_spiked_with_uniform_stable_rank_and_the_same_energy(
 
 def test_the_mixes_of_a_seed_differ_only_in_what_they_name():
     drawn = {
-        unit.mix: unit.recipe().sample(200, seed=1)
+        unit.mix: unit.task_stream().sample(200, seed=1)
         for unit in units_of("training_mix", "recorded", seeds=1)
     }
     balanced, task = drawn["balanced"], torch.arange(200)

@@ -20,7 +20,7 @@ from isotropy_icl.diagnosis.rows import (
     split_classes,
 )
 from isotropy_icl.errors import InputError
-from isotropy_icl.models.evaluation import share
+from isotropy_icl.models.own_models import share
 from isotropy_icl.stats import Estimate
 from isotropy_icl.tasks.batch import BLOCK_NUMBERS, Tasks
 from isotropy_icl.tasks.episodes import Episodes, distinct_draws, draw_episodes

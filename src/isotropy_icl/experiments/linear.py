@@ -7,8 +7,7 @@ import torch
 from pydantic import Field
 
 from isotropy_icl.experiments import train_and_test as j1
-from isotropy_icl.models.baselines import nearest_mean
-from isotropy_icl.models.linear_model import LinearAttention
+from isotropy_icl.models.linear import LinearAttention, nearest_mean
 from isotropy_icl.runs.experiment import Record, Result, State
 
 REVISION = 1
@@ -25,7 +24,7 @@ class Unit(j1.TrainingUnit):
     initial_std: float
 
     def new_model(self) -> LinearAttention:
-        return LinearAttention(self.dim, self.initial_std, self.recipe().stream("weights"))
+        return LinearAttention(self.dim, self.initial_std, self.task_stream().seed_for("weights"))
 
 
 def units(settings: Settings, inputs: None) -> list[Unit]:

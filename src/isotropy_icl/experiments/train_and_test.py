@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from isotropy_icl._checks import as_dim, as_spectrum
+from isotropy_icl._devices import fastest_dtype
 from isotropy_icl.errors import IclError, InputError
-from isotropy_icl.models.inspection import key_query, trace_ratio
-from isotropy_icl.models.recipe import Recipe, as_tokens
-from isotropy_icl.models.training import Trainer, fastest_dtype
-from isotropy_icl.models.transformer import Transformer
+from isotropy_icl.models.linear import as_tokens
+from isotropy_icl.models.trainer import TaskStream, Trainer
+from isotropy_icl.models.transformer import Transformer, trace_ratio
 from isotropy_icl.runs.experiment import Comparison, Record, Result, Settings, State
 from isotropy_icl.tasks.batch import Tasks
 from isotropy_icl.tasks.patterns import MINORITY_CLASSES, label_pattern
@@ -133,8 +133,11 @@ class TrainingUnit(_Common):
     def new_model(self) -> nn.Module:
         raise NotImplementedError
 
-    def recipe(self) -> Recipe:
-        return Recipe(**self.model_dump(include=set(Recipe.__dataclass_fields__)))
+    def task_stream(self) -> TaskStream:
+        return TaskStream(**self.model_dump(include=set(TaskStream.__dataclass_fields__)))
+
+    def trainer(self, model: nn.Module, dtype: torch.dtype) -> Trainer:
+        return Trainer(model, self.task_stream(), dtype, self.learning_rate, self.weight_decay)
 
     def grid(self) -> list[Point]:
         patterns = range(1, len(self.patterns) + 1)
@@ -151,7 +154,7 @@ class TrainingUnit(_Common):
             self.dim,
             self.test_tasks,
             by_size[-self.minority_classes :] if self.query == "minority" else by_size,
-            self.recipe().stream("test", *bits, *counts),
+            self.task_stream().seed_for("test", *bits, *counts),
             shuffle_classes=self.shuffle_classes,
         )
 
@@ -172,7 +175,7 @@ def train_and_test(
     done |= saved.data if saved else {"tables": {"initial_trace_ratio": _trace_ratios(model)}}
     if done["precision"] == "auto":
         done["precision"] = str(fastest_dtype(device)).removeprefix("torch.")
-    trainer = Trainer(model, unit.recipe(), getattr(torch, done["precision"]))
+    trainer = unit.trainer(model, getattr(torch, done["precision"]))
     scores, points = torch.zeros(unit.steps, 2, device=device), unit.grid()
     if saved:
         scores.copy_(saved.tensors["scores"])
@@ -227,7 +230,7 @@ def _refuse_divergence(unit: TrainingUnit, step: int, loss: float, first_loss: f
 def input_weights(model: Transformer) -> Tensor:
     """``[layer, head, dim, dim]``: the block of each Wᴷᵠ that compares inputs with inputs."""
     dim = model.architecture.dim
-    return key_query(model)[..., :dim, :dim].cpu()
+    return model.key_query()[..., :dim, :dim].cpu()
 
 
 def _trace_ratios(model: Any) -> Any:
@@ -285,7 +288,7 @@ def verify(record: Record, device: torch.device) -> Iterator[Comparison]:
     unit, recorded = record.unit, record.data["first_losses"][:5]
     mixed = record.provenance["precision"] != "float32"
     dtype = fastest_dtype(torch.device("cpu")) if mixed else torch.float32
-    trainer = Trainer(unit.new_model(), unit.recipe(), dtype)
+    trainer = unit.trainer(unit.new_model(), dtype)
     losses = [trainer.step(index)[0].item() for index in range(len(recorded))]
     what = f"loss of the first {len(losses)} steps"
     if record.provenance["device"] == "cpu":

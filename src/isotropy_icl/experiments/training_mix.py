@@ -13,8 +13,8 @@ import torch
 from isotropy_icl._checks import seeded_generator
 from isotropy_icl.experiments import train_and_test as j1
 from isotropy_icl.experiments import transformer
-from isotropy_icl.models.baselines import nearest_mean
-from isotropy_icl.models.recipe import Recipe
+from isotropy_icl.models.linear import nearest_mean
+from isotropy_icl.models.trainer import TaskStream
 from isotropy_icl.runs.experiment import Record, Result, State
 from isotropy_icl.tasks.batch import Tasks
 from isotropy_icl.tasks.haar import haar_frames
@@ -39,7 +39,7 @@ PROFILES = {
 
 
 @dataclass(frozen=True)
-class MixedRecipe(Recipe):
+class MixedStream(TaskStream):
     """Every mix has the same prompt length, energy, Haar factors, noise and query classes."""
 
     random_counts: bool = False  # uniform over all ways to give each class at least one example
@@ -82,11 +82,11 @@ class MixedRecipe(Recipe):
 class Unit(transformer.Unit):
     mix: Mix
 
-    def recipe(self) -> MixedRecipe:
+    def task_stream(self) -> MixedStream:
         """Random spectra span the test grid's own, which gives them their best chance to help."""
         span = min(self.stable_ranks), max(self.stable_ranks)
-        return MixedRecipe(
-            **asdict(super().recipe()),
+        return MixedStream(
+            **asdict(super().task_stream()),
             random_counts=self.mix in ("counts", "both"),
             stable_ranks=span if self.mix in ("spectra", "both") else None,
         )

@@ -15,10 +15,15 @@ from isotropy_icl._torch import torch_defaults, with_gradients
 from isotropy_icl.errors import InputError
 from isotropy_icl.experiments import make_plan
 from isotropy_icl.experiments import train_and_test as j1
-from isotropy_icl.models import inspection
-from isotropy_icl.models.dropout import Dropout
-from isotropy_icl.models.recipe import as_tokens
-from isotropy_icl.models.transformer import Architecture, Transformer
+from isotropy_icl.models.fast_transformer import Dropout
+from isotropy_icl.models.linear import as_tokens
+from isotropy_icl.models.transformer import (
+    PULL_BACKS,
+    Architecture,
+    Transformer,
+    class_log_mass,
+    trace_ratio,
+)
 from isotropy_icl.runs.experiment import Record, Result, State
 from isotropy_icl.tasks.batch import Tasks, as_tasks
 
@@ -66,7 +71,7 @@ class Unit(j1.TrainingUnit, _Network):
 
     def new_model(self) -> Transformer:
         shape = self.model_dump(include=set(Architecture.__dataclass_fields__))
-        return Transformer(Architecture(**shape), self.recipe().stream("weights"))
+        return Transformer(Architecture(**shape), self.task_stream().seed_for("weights"))
 
 
 def units(settings: Settings, inputs: None) -> list[Unit]:
@@ -89,9 +94,9 @@ def compute(
     unit: Unit, inputs: None, device: torch.device, saved: State | None
 ) -> Iterator[State | Result]:
     """Most runs keep no weights, so a record also holds ``pairs``, ``heads`` and ``key_query``."""
-    model, recipe = unit.new_model().to(device), unit.recipe()
+    model, stream = unit.new_model().to(device), unit.task_stream()
     result = yield from j1.train_and_test(unit, model, saved, _measure)
-    heads = head_table(model, recipe.sample(min(unit.test_tasks, 500), recipe.stream("probe")))
+    heads = head_table(model, stream.sample(min(unit.test_tasks, 500), stream.seed_for("probe")))
     weights = j1.rounded(j1.input_weights(model), 5)
     yield result._replace(data=result.data | {"heads": heads, "key_query": weights})
 
@@ -112,14 +117,14 @@ def point_rows(model: Transformer, tasks: Tasks) -> tuple[dict[str, float], j1.R
     - ``predicted``: appendix J.1.2's noiseless μₖᵀ W μₖ* + log Sₖ, with that head's W.
     """
     weights, blocks = j1.input_weights(model)[0], j1.token_blocks(model, tasks)
-    head, counts = int(inspection.trace_ratio(weights).argmax()), tasks.class_counts()
-    attention = torch.cat([next(inspection.query_scores(model, b))[:, head] for b in blocks]).cpu()
+    head, counts = int(trace_ratio(weights).argmax()), tasks.class_counts()
+    attention = torch.cat([next(model.query_scores(b))[:, head] for b in blocks]).cpu()
     own = tasks.query_label[:, None] == torch.arange(tasks.n_classes)
     assert tasks.centers is not None
     overlaps = (tasks.centers @ weights[head] @ tasks.centers[own][..., None])[..., 0]
     scores = {
         "model": j1.logits_of(model, tasks),
-        "head": inspection.class_log_mass(attention, tasks.labels, tasks.n_classes),
+        "head": class_log_mass(attention, tasks.labels, tasks.n_classes),
         "predicted": overlaps + counts.log(),
     }
     accuracies = j1.accuracies(
@@ -146,18 +151,18 @@ def head_table(model: Transformer, tasks: Tasks) -> dict[str, Any]:
     on its own class. It needs no pull-back.
     """
     dim, blocks, rows = model.architecture.dim, j1.token_blocks(model, tasks), []
-    scores = [torch.stack(list(inspection.query_scores(model, block))) for block in blocks]
+    scores = [torch.stack(list(model.query_scores(block))) for block in blocks]
     own = (tasks.labels == tasks.query_label[:, None])[:, None]
     own_class = (torch.cat(scores, dim=1).cpu().softmax(dim=-1) * own).sum(dim=-1).mean(dim=1)
-    for pull_back in inspection.PULL_BACKS:
-        whole = inspection.key_query(model, pull_back)
+    for pull_back in PULL_BACKS:
+        whole = model.key_query(pull_back)
         block = whole if pull_back == "none" else whole[..., :dim, :dim]
         diagonal = block.diagonal(dim1=-2, dim2=-1)
         measures = {
             "trace": diagonal.sum(dim=-1),
             "norm": torch.linalg.matrix_norm(block),
             "diagonal_norm": diagonal.norm(dim=-1),
-            "trace_ratio": inspection.trace_ratio(block),
+            "trace_ratio": trace_ratio(block),
             "positive_share": (diagonal > 0).float().mean(dim=-1),
             "own_class": own_class,
         }
