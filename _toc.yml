@@ -33,6 +33,7 @@ parts:
       - file: notebooks/language_models
         title: Language models (J.2)
       - file: notebooks/planted
+      - file: notebooks/real_prompts
       - file: notebooks/real_embeddings
   - caption: Reference
     chapters:

@@ -1,0 +1,182 @@
+"""Majority bias on real sentences: sets of intents, in which each intent takes each count."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import pandas as pd
+import torch
+from pydantic import Field
+
+from isotropy_icl._checks import Array
+from isotropy_icl._project import user_path
+from isotropy_icl.auditing.cures import CONTENT_FREE, Scored
+from isotropy_icl.errors import InputError
+from isotropy_icl.experiments.llm import LARGE_MODELS, ROUNDING, Count, Name, Pattern, short_name
+from isotropy_icl.language import prompts
+from isotropy_icl.language.folders import fingerprint
+from isotropy_icl.language.words import read_examples
+from isotropy_icl.runs import experiment
+from isotropy_icl.runs.experiment import Comparison, Record, Result, State
+
+REVISION = 1
+CPU_WORKERS = 1  # each holds a whole model
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"  # its units are linear attention's
+TICKETS = Path(__file__).with_name("tickets.csv")
+
+
+class _Design(experiment.Settings):
+    # A table is known by its checksum, so that records hold neither its path nor its sentences.
+    sha256: str = "d12d6e3bc4c3103966ae786dc435913c0c563dfa328f5a3646d0e62cfeeb474d"  # Banking77
+    counts: Annotated[Pattern, Field(min_length=2)] = (12, 4, 2, 1)
+    n_queries: Annotated[int, Field(ge=2)] = 6  # of each intent
+    seed: Annotated[int, Field(ge=0)] = 0
+
+
+class Settings(_Design):
+    models: tuple[Name, ...] = ("HuggingFaceTB/SmolLM2-135M-Instruct", *LARGE_MODELS)
+    fewer_queries: dict[Name, Annotated[int, Field(ge=2)]] = {LARGE_MODELS[1]: 4}
+    n_subsets: Count = 20
+
+
+class Unit(_Design):
+    model: str
+    fingerprint: str | None = None  # of a model folder
+    subset: int
+
+
+def _checksum(path: Path) -> str | None:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+
+
+_SMALL: Any = {"sha256": _checksum(TICKETS), "counts": (4, 2, 1), "n_queries": 2, "n_subsets": 3}
+PROFILES = {"recorded": Settings(), "paper": Settings(fewer_queries={})}
+PROFILES["smoke"] = Settings(models=("openai-community/gpt2",), **_SMALL)
+
+
+def units(settings: Settings, inputs: None) -> Iterator[Unit]:
+    for model in (ENCODER, *settings.models):
+        design = settings.model_dump(include=set(_Design.model_fields))
+        design["n_queries"] = min(settings.n_queries, settings.fewer_queries.get(model, np.inf))
+        design |= {"model": model, "fingerprint": fingerprint(model)}
+        yield from (Unit(**design, subset=subset) for subset in range(settings.n_subsets))
+
+
+def label(unit: Unit) -> str:
+    return f"{short_name(unit.model)} subset{unit.subset:02}"
+
+
+@cache
+def _read(sha256: str) -> pd.DataFrame:
+    """The table with this checksum. Its rows count from 1, and a repeated text counts once."""
+    for path in (TICKETS, user_path(os.environ.get("ISOTROPY_ICL_TABLE", ""))):
+        if _checksum(path) == sha256:
+            rows = read_examples(path)
+            return rows.set_axis(range(1, len(rows) + 1)).drop_duplicates("text")
+    raise InputError(
+        f"Set ISOTROPY_ICL_TABLE to the file with SHA-256 {sha256}. Banking77's is "
+        "banking_data/test.csv of https://github.com/PolyAI-LDN/task-specific-datasets."
+    )
+
+
+def check(missing: Sequence[Unit], inputs: None) -> dict[Unit, str]:
+    counts, n_queries = missing[0].counts, max(unit.n_queries for unit in missing)
+    sizes, needed = _read(missing[0].sha256)["label"].value_counts(), counts[0] + n_queries
+    if len(sizes) < len(counts) or sizes.min() < needed:
+        raise InputError(f"The table needs {len(counts)} labels or more, with {needed} rows each.")
+    return {}
+
+
+def draw(unit: Unit) -> dict[str, Any]:
+    """Row numbers. The prompts are the rotations, then the smallest count and the mean for all.
+
+    The queries take turns by intent, so a model with fewer gets the first of the others'.
+    """
+    rows, rng = _read(unit.sha256)["label"], np.random.default_rng([unit.seed, unit.subset])
+    size, most = len(unit.counts), unit.counts[0]
+    labels = rng.choice(sorted(set(rows)), size, replace=False).tolist()
+    own = np.array(
+        [rng.permutation(rows.index[rows == name])[: most + unit.n_queries] for name in labels]
+    )
+    counts = [np.roll(unit.counts, turn).tolist() for turn in range(size)]
+    counts += [[min(unit.counts)] * size, [round(sum(unit.counts) / size)] * size]
+    examples = [rng.permutation(own[:, :most][np.arange(most) < np.c_[each]]) for each in counts]
+    queries = own[:, most:].T.ravel()
+    return {"labels": labels, "counts": counts, "examples": examples, "queries": queries}
+
+
+@lru_cache(maxsize=1)
+def _load(model: str, sha256: str, device: torch.device) -> Any:
+    """A scorer, or the encoder's embeddings of the table, less their mean."""
+    from isotropy_icl.language import encoder, scoring  # transformers takes seconds to import
+
+    if model != ENCODER:
+        return scoring.LabelScorer(model, device=device)
+    vectors = encoder.embed(_read(sha256)["text"].tolist(), model, device)
+    return pd.DataFrame(vectors - vectors.mean(axis=0), _read(sha256).index, dtype=float)
+
+
+def _score(unit: Unit, drawn: dict[str, Any], prompt: int, device: torch.device) -> Array:
+    """``[text, label]``, as in ``Scored``. Linear attention has no content-free texts."""
+    rows, model = _read(unit.sha256), _load(unit.model, unit.sha256, device)
+    examples = rows.loc[drawn["examples"][prompt]]
+    if unit.model == ENCODER:
+        sums = model.loc[examples.index].groupby(examples["label"]).sum().loc[drawn["labels"]]
+        return (model.loc[drawn["queries"]] @ sums.T).to_numpy()
+    words = {name: name.replace("_", " ").lower() for name in drawn["labels"]}
+    lines = [prompts.demonstration(text, words[name], "->") for text, name in examples.to_numpy()]
+    texts = [*rows["text"].loc[drawn["queries"]], *CONTENT_FREE]
+    queries = [prompts.query_text(text, "->") for text in texts]
+    return model.score("".join(lines), queries, map(prompts.label_text, words.values()))
+
+
+def compute(
+    unit: Unit, inputs: None, device: torch.device, saved: State | None
+) -> Iterator[State | Result]:
+    from isotropy_icl.language.pretrained import revision
+
+    drawn, scores = draw(unit), saved.data if saved else []
+    for prompt in range(len(scores), len(drawn["counts"])):
+        scores.append(_score(unit, drawn, prompt, device).round(3).tolist())
+        yield State(len(scores) / len(drawn["counts"]), scores)
+    version = unit.fingerprint or revision(unit.model)
+    yield Result(drawn | {"scores": scores}, "float32", model_revision=version)
+
+
+def verify(record: Record, device: torch.device) -> Iterator[Comparison]:
+    drawn, data = draw(record.unit), record.data
+    rows = [np.concatenate([*each["examples"], each["queries"]]) for each in (data, drawn)]
+    yield Comparison("choice of rows", rows[0], rows[1], 0)
+    again = _score(record.unit, drawn, 0, device)
+    yield Comparison("first prompt's scores", data["scores"][0], again, ROUNDING["float32"])
+
+
+def table(records: Sequence[Record]) -> pd.DataFrame:
+    """``weight`` is a label's share of the queries, and ``named`` its share of the answers."""
+    columns = ["model", "subset", "rotation", "queries", "cure", "label", "count", "n_queries"]
+    rows = [row for record in records for row in _rows(record)]
+    return pd.DataFrame(rows, columns=[*columns, "weight", "recall", "named"])
+
+
+def _rows(record: Record) -> Iterator[list[Any]]:
+    unit, scores, size = record.unit, np.array(record.data["scores"]), len(record.unit.counts)
+    answers = np.tile(np.arange(size), unit.n_queries)
+    plain = scores[:, : len(answers)].argmax(axis=2)
+    for turn, counts in enumerate(np.array(record.data["counts"][:size])):
+        for queries, mix in [
+            ("balanced", np.full(size, 1 / size)),
+            ("skewed", counts / sum(counts)),
+        ]:
+            chosen = {"none": plain[turn]}
+            if unit.model != ENCODER:
+                chosen = Scored(scores[turn], answers, counts).choices(mix)
+            for cure, choices in (chosen | {"balanced": plain[-2], "even": plain[-1]}).items():
+                confusion = np.eye(size)[choices.reshape(-1, size)].mean(axis=0)
+                for k, name in enumerate(record.data["labels"]):
+                    cell = [unit.model, unit.subset, turn, queries, cure, name, counts[k]]
+                    yield [*cell, unit.n_queries, mix[k], confusion[k, k], mix @ confusion[:, k]]
