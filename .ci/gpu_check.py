@@ -25,7 +25,7 @@ ROOT = Path(__file__).resolve().parents[1]
 OUT = ROOT / "_build/gpu-check"
 PARTS = ("benchmark", "tests", "notebooks", "verify")
 # The experiments that run a pretrained model.
-LANGUAGE_EXPERIMENTS = ("llm", "planted")
+LANGUAGE_EXPERIMENTS = ("llm", "planted", "real_prompts")
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 

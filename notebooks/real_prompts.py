@@ -20,6 +20,7 @@ profile: str = "recorded"  # recorded, smoke or paper
 device: str = "auto"  # auto, cpu or cuda
 seed: int = 0  # of the controls' shuffles
 results: str = None  # a results folder to use alone
+settings: dict = None  # of the experiment real_prompts, which then runs
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 import warnings
@@ -53,8 +54,8 @@ warnings.filterwarnings("ignore", "IProgress not found")  # transformers, in a k
 # always, and one of 0.25 three times in ten.
 
 # %%
-source = "smoke" if profile == "smoke" else "recorded"
-run = load_results("real_prompts", source, device=device, results=results)
+source = "smoke" if profile == "smoke" else "paper" if settings else "recorded"
+run = load_results("real_prompts", source, settings, device, results)
 design, n_classes = run.settings, len(run.settings.counts)
 
 names = short_names(design.models) | {ENCODER: "linear attention"}
@@ -74,7 +75,7 @@ unfinished = [
     for name, n in n_sets.items()
     if n < design.n_subsets
 ]
-origin = "Recorded on Banking77" if source == "recorded" else "Run on a toy table, not on Banking77"
+origin = {"recorded": "Recorded", "paper": "Your settings", "smoke": "A toy table"}[source]
 chapter.provenance(
     f"{origin}, in float32: {listed(sizes)}."
     + (f" **Not finished:** {'; '.join(unfinished)}." if unfinished else "")

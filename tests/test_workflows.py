@@ -31,8 +31,9 @@ def test_each_experiments_chapter_exists():
     assert all((ROOT / f"notebooks/{name}.py").exists() for name in CHAPTERS.values())
 
 
-def test_the_weekly_run_names_every_experiment():
-    assert set(NAMES) <= set((ROOT / ".github/workflows/paper.yml").read_text().split())
+def test_the_weekly_run_names_every_experiment_whose_data_it_has():
+    named = (ROOT / ".github/workflows/paper.yml").read_text().split()
+    assert set(NAMES) - set(named) == {"real_prompts"}
 
 
 def test_records_outlast_a_failure_a_time_out_and_another_writer(tmp_path):

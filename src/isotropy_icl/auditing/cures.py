@@ -22,7 +22,7 @@ class Scored(NamedTuple):
     counts: Classes  # [label]: the prompt's examples
 
     def offsets(self, mix: Array, fitted_on: NDArray[np.bool_] | bool = True) -> dict[str, Array]:
-        """Each cure's offsets. ``batch`` sees queries as if they came in the proportions ``mix``."""
+        """Each cure's offsets. ``batch`` takes the classes to come in the proportions ``mix``."""
         asked, free = np.split(self.scores, [len(self.answers)])
         means = [asked[fitted_on & (self.answers == k)].mean(axis=0) for k in range(len(mix))]
         return {

@@ -22,6 +22,7 @@ CHAPTERS = {
     "linear": "softmax_transformers",
     "llm": "language_models",
     "planted": "planted",
+    "real_prompts": "real_prompts",
     "training_mix": "what_attention_learns",
 }
 

@@ -10,7 +10,15 @@ if TYPE_CHECKING:  # help lists the names, and must import nothing heavy
     from isotropy_icl.runs.experiment import Experiment
     from isotropy_icl.runs.plan import Plan, Results
 
-NAMES = ("transformer", "linear", "llm", "planted", "training_mix", "initialisation")
+NAMES = (
+    "transformer",
+    "linear",
+    "llm",
+    "planted",
+    "real_prompts",
+    "training_mix",
+    "initialisation",
+)
 
 
 def get_experiment(name: str) -> "Experiment":

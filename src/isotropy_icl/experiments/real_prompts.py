@@ -17,8 +17,8 @@ from isotropy_icl._project import user_path
 from isotropy_icl.auditing.cures import CONTENT_FREE, Scored
 from isotropy_icl.errors import InputError
 from isotropy_icl.experiments.llm import LARGE_MODELS, ROUNDING, Count, Name, Pattern, short_name
-from isotropy_icl.language import prompts
-from isotropy_icl.language.folders import fingerprint
+from isotropy_icl.language import pretrained, prompts
+from isotropy_icl.language.model import LabelScorer
 from isotropy_icl.language.words import read_examples
 from isotropy_icl.runs import experiment
 from isotropy_icl.runs.experiment import Comparison, Record, Result, State
@@ -55,7 +55,7 @@ def _checksum(path: Path) -> str | None:
 
 
 _SMALL: Any = {"sha256": _checksum(TICKETS), "counts": (4, 2, 1), "n_queries": 2, "n_subsets": 3}
-PROFILES = {"recorded": Settings(), "paper": Settings(fewer_queries={})}
+PROFILES = {"recorded": Settings(), "paper": Settings()}
 PROFILES["smoke"] = Settings(models=("openai-community/gpt2",), **_SMALL)
 
 
@@ -63,7 +63,7 @@ def units(settings: Settings, inputs: None) -> Iterator[Unit]:
     for model in (ENCODER, *settings.models):
         design = settings.model_dump(include=set(_Design.model_fields))
         design["n_queries"] = min(settings.n_queries, settings.fewer_queries.get(model, np.inf))
-        design |= {"model": model, "fingerprint": fingerprint(model)}
+        design |= {"model": model, "fingerprint": pretrained.fingerprint(model)}
         yield from (Unit(**design, subset=subset) for subset in range(settings.n_subsets))
 
 
@@ -113,11 +113,9 @@ def draw(unit: Unit) -> dict[str, Any]:
 @lru_cache(maxsize=1)
 def _load(model: str, sha256: str, device: torch.device) -> Any:
     """A scorer, or the encoder's embeddings of the table, less their mean."""
-    from isotropy_icl.language import encoder, scoring  # transformers takes seconds to import
-
     if model != ENCODER:
-        return scoring.LabelScorer(model, device=device)
-    vectors = encoder.embed(_read(sha256)["text"].tolist(), model, device)
+        return LabelScorer(model, device=device)
+    vectors = pretrained.embed(_read(sha256)["text"].tolist(), model, device)
     return pd.DataFrame(vectors - vectors.mean(axis=0), _read(sha256).index, dtype=float)
 
 
@@ -138,13 +136,11 @@ def _score(unit: Unit, drawn: dict[str, Any], prompt: int, device: torch.device)
 def compute(
     unit: Unit, inputs: None, device: torch.device, saved: State | None
 ) -> Iterator[State | Result]:
-    from isotropy_icl.language.pretrained import revision
-
     drawn, scores = draw(unit), saved.data if saved else []
     for prompt in range(len(scores), len(drawn["counts"])):
         scores.append(_score(unit, drawn, prompt, device).round(3).tolist())
         yield State(len(scores) / len(drawn["counts"]), scores)
-    version = unit.fingerprint or revision(unit.model)
+    version = unit.fingerprint or pretrained.revision(unit.model)
     yield Result(drawn | {"scores": scores}, "float32", model_revision=version)
 
 
