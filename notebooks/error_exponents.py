@@ -90,12 +90,12 @@ chapter = Chapter(
 # <details><summary>Proof</summary>
 #
 # *The floor is at most this.* Let $u$ and $v$ be the rows of $U$ for the query's class and the
-# rival, and let $D$ be diagonal with entries $\lambda_i^2$. An error is $v^\top D u > u^\top D u$.
+# rival, and let $\Lambda^2$ be diagonal with entries $\lambda_i^2$. An error is $v^\top \Lambda^2 u > u^\top \Lambda^2 u$.
 # Given $u$, the row $v$ is a uniform unit vector in the $K-1$ dimensions orthogonal to it, and
-# $\|Du\|^2 \le \lambda_1^2\,u^\top D u$. The lemma's third line, and then its first, give
+# $\|\Lambda^2 u\|^2 \le \lambda_1^2\,u^\top \Lambda^2 u$. The lemma's third line, and then its first, give
 #
 # $$\begin{aligned}
-# e_0 &\le \mathbb E \exp\Big(\!-\frac{K-1}{2\lambda_1^2}\,u^\top D u\Big) \\
+# e_0 &\le \mathbb E \exp\Big(\!-\frac{K-1}{2\lambda_1^2}\,u^\top \Lambda^2 u\Big) \\
 # &\le \prod_i \Big(1 + \frac{K-1}{K}\,\frac{\lambda_i^2}{\lambda_1^2}\Big)^{-1/2}.
 # \end{aligned}$$
 #
@@ -104,9 +104,9 @@ chapter = Chapter(
 # $\frac12\ln(2 - 1/K) > \frac13$.
 #
 # *The floor is at least this.* By the proof of Theorem A, there is a uniformly random orthonormal
-# pair $p$, $q$ such that $q^\top D q \ge 6\,p^\top D p$ gives an error. Whatever $q$ is,
-# $p^\top D p$ has a conditional mean of at most $F/(K-1)$. By Markov's inequality, it is below twice
-# that with chance at least $\frac12$. Since $q^\top D q \ge F q_1^2/r$, an error follows if also
+# pair $p$, $q$ such that $q^\top \Lambda^2 q \ge 6\,p^\top \Lambda^2 p$ gives an error. Whatever $q$ is,
+# $p^\top \Lambda^2 p$ has a conditional mean of at most $F/(K-1)$. By Markov's inequality, it is below twice
+# that with chance at least $\frac12$. Since $q^\top \Lambda^2 q \ge F q_1^2/r$, an error follows if also
 # $q_1^2 \ge 12r/(K-1)$.
 #
 # The angle of the point $(q_1, q_2)$ is uniform and independent of its length, so with chance
@@ -119,7 +119,8 @@ chapter = Chapter(
 #
 # So in this range the spectrum's shape changes only a constant in the exponent. Would another
 # measure of spread do as well? We try the *participation ratio* $F^2/\sum_i \lambda_i^4$, where the
-# $\lambda_i$ are the singular values. It also runs from 1 to $K$.
+# $\lambda_i$ are the singular values. It also runs from 1 to $K$, but is nearly $r^2$ on a spiked
+# spectrum of low rank, so it should overstate the exponent.
 
 
 # %%
@@ -204,13 +205,14 @@ chapter.claim(
 # <details><summary>Proof</summary>
 #
 # Let $\mu$ be the query's centre, and $b$ be $\mu$ minus the rival's centre. With independent standard
-# Gaussian vectors $z$ and $z'$, the right class's lead is a positive multiple of
+# Gaussian vectors $z$ for the examples and $z'$ for the query, the right class's lead is a positive
+# multiple of
 #
-# $$b^\top W \mu + b^\top W z + \sqrt{2/S}\;z'^\top W(\mu + z).$$
+# $$b^\top W \mu + b^\top W z' + \sqrt{2/S}\;z^\top W(\mu + z').$$
 #
 # *The draw of $U$.* The numbers $b^\top\mu$, $\|\mu\|^2$ and $\|b\|^2/2$ are forms in the rows of $U$,
-# each with mean $m$. Their matrix $D$ is diagonal with entries $\lambda_i^2$, so $\|D\| = F/r$ and
-# $\|D\|_F^2 \le F^2/r$. Apply Lemma 19 to the first and Lemma 18 to the others, in dimension $K$.
+# each with mean $m$. Their matrix $\Lambda^2$ is diagonal with entries $\lambda_i^2$, so $\|\Lambda^2\| = F/r$ and
+# $\|\Lambda^2\|_F^2 \le F^2/r$. Apply Lemma 19 to the first and Lemma 18 to the others, in dimension $K$.
 # Except with chance $C\exp(-cr)$, we get $b^\top\mu \ge m/2$, $\|\mu\|^2 \le 2m$ and
 # $\|b\|^2 \le 4m$. Fix such a $U$.
 #
@@ -218,15 +220,15 @@ chapter.claim(
 # Lemma 19 in dimension $d$, with $\|W\| \le \|W\|_F$, it falls below $3h/4$ with chance at most
 # $C\exp(-c\min\{T^2, T\})$. A larger $C$ lets us drop the $T^2$.
 #
-# *The noise.* Let $\sigma_i$ be the singular values of $W$, and $\tau = 1/(2\|W\|_F)$. Averaging over
-# $z$, and then over $z'$, gives
+# *The noise.* Let $s_i$ be the singular values of $W$, and $\tau = 1/(2\|W\|_F)$. Averaging over
+# $z'$, and then over $z$, gives
 #
 # $$\begin{aligned}
-# \mathbb E\exp(-\tau z'^\top W z) &= \mathbb E\exp\big(\tau^2\|W^\top z'\|^2/2\big) \\
-# &= \prod_i (1 - \tau^2\sigma_i^2)^{-1/2} \le 2.
+# \mathbb E\exp(-\tau z^\top W z') &= \mathbb E\exp\big(\tau^2\|W^\top z\|^2/2\big) \\
+# &= \prod_i (1 - \tau^2 s_i^2)^{-1/2} \le 2.
 # \end{aligned}$$
 #
-# So $z'^\top W z \le -t$ has chance at most $2\exp(-\tau t)$. The middle expression is a convex function
+# So $z^\top W z' \le -t$ has chance at most $2\exp(-\tau t)$. The middle expression is a convex function
 # of a quadratic form. By the sphere lemma, the bound therefore still holds when either Gaussian is
 # replaced by a uniform vector of length $\sqrt d$. Given $U$, both $b$ and $\mu$ point in uniform
 # directions, and their lengths are at most $2\sqrt m$. So the two terms with one noise vector each
@@ -240,14 +242,16 @@ chapter.claim(
 # $K-1$ rivals. ∎
 #
 # With unequal counts, the same steps turn the entry $r$ into $\min\{\psi r, \psi^2F^2/\sum_i\lambda_i^4\}$,
-# where $\psi$ is the imbalance factor of [Theorem 6](theorem_6.ipynb).
+# where $\psi$ is the imbalance factor of [Theorem 6](theorem_6.ipynb). The other entries shrink with
+# $\psi$ too.
 #
 # </details>
 #
-# We let the stable rank of a flat spectrum grow with $K$ by three rules, and sum the pairwise
-# errors over the rivals, which bounds the $K$-way error. The signal grows like $\ln^2 K$, as the
-# theorem asks. We train three models, with $d$ and $B$ in proportion to $K$. Only with $W = I$ can we
-# afford sizes at which $3\log_2 K$ is below $\sqrt K$.
+# We let the stable rank of a flat spectrum grow with $K$ by three rules, and sum the pairwise errors
+# over the rivals. That sum bounds the $K$-way error, and can exceed 1. The signal grows like $\ln^2 K$,
+# as the theorem asks. We train three models, with $d$ and $B$ in proportion to $K$. Only with $W = I$
+# can we afford sizes at which $3\log_2 K$ is below $\sqrt K$. The control, $\log_2 K$, is also of order
+# $\ln K$, but too small a multiple.
 
 
 # %%
@@ -316,8 +320,8 @@ chapter.claim(
 # %% [markdown]
 # ## The exact threshold for flat spectra
 #
-# A multiple of $\ln K$ is enough, but not every multiple. For flat spectra we can say which,
-# and so no smaller order than $\ln K$ can serve every spectrum.
+# A multiple of $\ln K$ is enough, but not every multiple. For flat spectra we can say which. It follows
+# that no smaller order than $\ln K$ can serve every spectrum.
 #
 # > **Theorem F (this book).** Take $W = I$, no noise, balanced prompts, and a flat spectrum whose
 # > $r/\ln K$ tends to $\gamma > 0$ as $K$ grows. The $K$-way error tends to 1 if $\gamma < 2$, and to
@@ -345,8 +349,9 @@ chapter.claim(
 #
 # The limit is approached far too slowly to simulate. So we compute the chance that the largest of
 # those Gaussians beats the length of a Gaussian vector in $r$ dimensions, and check that formula by
-# simulation. At $K = 10^{100}$, its turn from 0.9 to 0.1 should lie within 0.25 of $\gamma = 2$. Summing
-# over the rivals is too crude for this, because many win at once when the right class scores low.
+# simulation. At $K = 10^{100}$, its turn from 0.9 to 0.1 should lie within 0.25 of $\gamma = 2$. The
+# control sums over the rivals instead. That is too crude, because many win at once when the right class
+# scores low.
 
 
 # %%

@@ -59,8 +59,8 @@ if n_samples < 100:
 # > $$\mathbb P\big(f(U) \ge \mathbb E f + t\big) \le \exp(-c\, d\, t^2 / L^2).$$
 #
 # So $f$ strays from its mean by only about $L/\sqrt d$. The same happens on a sphere, where nearly all
-# of the area lies within about $1/\sqrt d$ of any equator. We try three functions whose mean and $L$
-# are known: an entry, the trace, and the overlap of two class centres.
+# of the area lies within about $1/\sqrt d$ of any equator. We try three functions of $U$ whose mean and
+# $L$ are known: an entry, the trace, and the overlap of two class centres.
 
 
 # %%
@@ -123,7 +123,7 @@ chapter.figure(
 # Any one experiment obeys the lemma if $c$ is small enough. The real claim is that *one* $c$ serves
 # every size and every deviation, so each tail bound here gets the same test. We find the largest $c$
 # that fits the smaller sizes at a chance of 0.1, and halve it to leave some room. At the larger sizes,
-# we then count the deviations to which the bound gives a chance of 0.01.
+# we call a deviation *large* if the bound gives it a chance of 0.01, and count how often one occurs.
 
 
 # %%
@@ -163,7 +163,8 @@ chapter.claim(
 #
 # The average looks the same after any further rotation, so it can prefer no direction and no plane.
 # Only multiples of the identity $I$ are like that, and rotation preserves the trace. The lemma needs
-# $d \ge 3$ because two dimensions hold only one plane, so a quarter turn survives the averaging too.
+# $d \ge 3$ because rotations of the plane commute: if $A$ is a quarter turn, they all leave it
+# unchanged.
 
 
 # %%
@@ -316,8 +317,8 @@ for n, statement in statements.items():
 # > and $X_3$ obeys the same bound as $X_2$.
 #
 # The bound on $X_1$ is Lemma 19 for the randomness of $V$, plus Lemma 16 for that of $U$. The others
-# are tails of a product of two nearly Gaussian vectors. We test all four with $K = d/8$, and each
-# gets its own constant.
+# are tails of an inner product of two nearly Gaussian vectors. We test all four with $K = d/8$, and
+# each gets its own constant.
 
 
 # %%
@@ -417,9 +418,9 @@ panel.legend(loc="lower left")
 chapter.figure(
     figure,
     "stable-rank",
-    caption="At equal energy, a higher stable rank steadies the head start. The lemma is safe, but "
-    f"charges every spectrum for its worst direction. There are 32 classes and {n_samples:,} draws; "
-    "the 95% bands are thin.",
+    caption="At equal energy, a higher stable rank steadies the head start. Lemma 20's width "
+    "is an overestimate, because it treats every direction as the strongest. There are 32 classes and "
+    f"{n_samples:,} draws; the 95% bands are thin.",
     alt="The relative fluctuation of the first term against stable rank, for two kinds of spectrum.",
     data=drawn,
 )

@@ -49,7 +49,7 @@ if n_steps < 100 or step_size <= 0:
 # ## Can any matrix get every task right?
 #
 # In [the model](setting.ipynb), the class $k^*$ of a query $x$ leads a rival class $k$ by the *margin*
-# $(\hat\mu_{k^*} - \hat\mu_k)^\top W x$, where $\hat\mu_k$ is the signal vector of class $k$.
+# $(\hat\mu_{k^*} - \hat\mu_k)^\top W x$, where $\hat\mu_k$ is the scaled sum of class $k$'s examples.
 #
 # > **Assumption 9.** Some matrix $W_*$ gives every training task a positive margin over every rival.
 #
@@ -100,7 +100,7 @@ growing, held = Estimate.read(errors, "error", "stable_rank", "K")
 chapter.claim(
     "assumption-9",
     "Assumption 9",
-    "With enough classes, here 12, the identity separates the training tasks with high probability.",
+    "With enough classes, here 12, the identity gets almost every training task right.",
     check=becomes_rare(growing),
     evidence=f"We drew {n_probes:,} tasks for each $K$.",
     control=("the stable rank held still", becomes_rare(held)),
@@ -108,8 +108,8 @@ chapter.claim(
 
 # %% [markdown]
 # The noise is Gaussian, so for fixed $K$ and $d$, enough tasks always break the assumption. The paper's
-# experiments train on 1,280,000. We draw ten-class tasks as appendix J.1 does, keep the hundredth on
-# which the identity does worst, and ask a solver whether any matrix separates those.
+# experiments train on 1,280,000. We draw ten-class tasks as appendix J.1 does, keep the 1% on which the
+# identity does worst, and ask a solver whether any matrix separates those.
 
 # %%
 n_pool = chapter.size(smoke=10_000, recorded=200_000, paper=1_280_000)
@@ -289,8 +289,8 @@ chapter.claim(
 # A feature pulls on $w$ with a force of about $e^{-\text{margin}}$. As $w$ grows, all pulls fade, but
 # those with the smallest margin fade slowest. In the end $w$ is built from those features alone, just
 # as $\hat w$ is. Their margin $g$ grows at a rate of about $e^{-g}$, so $g$ is close to $\log t$.
-# Whatever $w$ picked up early is never removed, only outgrown. To halve the angle to $\hat w$, you must
-# therefore *square* the number of steps.
+# Whatever $w$ picked up early is never removed, only outgrown, so its angle to $\hat w$ shrinks like
+# $1/\log t$. To halve that angle, you must *square* the number of steps.
 #
 # No computer can take that many. But late steps are so small that they follow the differential
 # equation $dw/dt = -\eta \nabla \mathcal L$, which we can solve with $\log t$ as the clock.
@@ -373,7 +373,7 @@ chapter.claim(
 
 # %% [markdown]
 # The theorem is about plain gradient descent and unlimited time. It need not describe the paper's
-# experiments, which take 10,000 steps of AdamW on fresh batches.
+# experiments, which train softmax transformers by 10,000 steps of AdamW.
 #
 # ## The proof: a residual that stays bounded
 #
@@ -389,9 +389,9 @@ chapter.claim(
 # > some constants $C_1, C_2$ and all large $t$, $\;\Delta u^\top u \le C_1 t^{-\theta} + C_2 t^{-2}$.
 #
 # The support vectors act like springs that pull the residual back. Only the other features push it
-# out, each with a force of at most about $e^{-\theta \log t} = t^{-\theta}$. So the *push*,
-# $t^{\min(\theta, 2)} \Delta u^\top u$, should stay below a constant. We compare its later values with
-# its largest size early on.
+# out, each with a force of at most about $e^{-\theta \log t} = t^{-\theta}$. So the rescaled *push*,
+# $t^{\min(\theta, 2)} \Delta u^\top u$, should stay below a constant. The card divides its later values
+# by its largest size early on.
 
 # %%
 offset = np.linalg.lstsq(X[support], np.log(eta / len(X) / alpha[support]))[0]
@@ -428,7 +428,8 @@ panel.set_ylabel("length")
 chapter.figure(
     figure,
     "residual",
-    caption="The weights grow without limit, while the residual levels off. This is the same run.",
+    caption="The weights grow without limit, while the residual levels off. This is the same run, "
+    "dashed where it follows the equation.",
     alt="Two lengths against the number of steps.",
     data=lengths,
 )

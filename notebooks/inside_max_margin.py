@@ -102,8 +102,9 @@ def averaged(table, by, *names):
 # > their differences of centres has mean 0.
 #
 # The theorem does not give $C$, so no single size can refute it. We find the $C$ that each training set
-# needs, measured from the exact mean, which is the target plus the offset. If a rate were too small,
-# that number would keep growing with the size.
+# needs, measured from the exact mean, which is the target plus the offset. That number may rise a
+# little as one term of its rate takes over. If the rate were too small, it would grow like a power of
+# the size.
 
 
 # %%
@@ -213,8 +214,8 @@ chapter.claim(
 #
 # So $\xi$ is the price of learning $W$ from finitely many tasks: the alignment is at least of order
 # $1/\xi$. The proof needs two numbers. One is $\gamma$, the smallest $\langle v, x \rangle$, which is
-# the identity's worst margin. The other is $h$, the largest mean size of one feature's inner products
-# with all the features. Write $A = \sum \alpha$ for the total weight.
+# the identity's worst margin. For the other, average the sizes of one feature's inner products with all
+# the features, and let $h$ be the largest such average. Write $A = \sum \alpha$ for the total weight.
 #
 # 1. **The total weight is large: $A \ge 1/h$.** The mean margin is at least 1, and a unit of weight on
 #    any feature adds at most $h$ to it.
@@ -349,11 +350,11 @@ chapter.claim(
     r"The trace ratio's bound improves to $\sqrt{d/\xi}$: with few tasks it grows like $\sqrt B$.",
     check=square_root("T") & at_most(shares, 1, "the sharper bound over the trace ratio"),
     evidence=f"We fitted {len(few)} training sets, and checked the bound on {len(shares)}.",
-    control=("the paper's three steps as the trace ratio", square_root("three_steps")),
+    control=("the paper's bound in the trace ratio's place", square_root("three_steps")),
 )
 
 # %% [markdown]
-# ## Why the training spectrum must be isotropic
+# ## Why the proof needs isotropic training
 #
 # [Assumption 2](setting.ipynb) asks for a training spectrum whose stable rank $r$ is of order $K$. It
 # enters through $\gamma$. By part 4c, the identity's margins are $\sigma_1^2/K$ times about
@@ -380,7 +381,7 @@ chapter.figure(
     figure,
     "low-rank-training",
     caption=f"Spiked spectra with $d = {2 * n_classes}$ and $B = {4 * n_classes}$, with a 95% band. "
-    "This cannot show that Assumption 2 is the weakest that would do.",
+    "Much less than Assumption 2 may be enough.",
     alt="The alignment of the max-margin solution against the stable rank.",
     data=turned,
 )
@@ -391,7 +392,7 @@ chapter.claim(
     "Assumption 2",
     "Some isotropy is needed: at low stable rank, the max-margin solution turns from the identity.",
     check=rises(Estimate.read(turned, "alignment"), "the alignment"),
-    evidence=f"We solved the {len(by_rank)} separable training sets among {5 * n_sets}.",
+    evidence=f"Of {5 * n_sets} training sets, {len(by_rank)} were separable.",
 )
 
 # %% [markdown]

@@ -91,8 +91,9 @@ chapter.claim(
 #
 # > **Proposition 8.** Reaching a constant error requires $S = \Omega(dK^2/F^2)$.
 #
-# Appendix H.1 finds that linear attention needs no more, up to logarithms, once the stable rank $r$ exceeds
-# about $\sqrt K$. It concludes that attention is nearly optimal.
+# Appendix H.1 finds that linear attention needs no more, up to logarithms, given a strong signal and a
+# stable rank $r$ above about $\sqrt K$. It concludes that attention is nearly optimal, so we read the
+# proposition as a claim about every learner.
 #
 # ## Measuring it
 #
@@ -131,8 +132,8 @@ def draw(spectrum, d, seed):
 
 # %% [markdown]
 # Linear attention answers the largest overlap; we give it $W = I$, which
-# [training approaches](inside_max_margin.ipynb). We search for the $S$ at which its error falls to the
-# target, and vary $d$, $F$ and $K$ in turn.
+# [the trained matrix resembles](inside_max_margin.ipynb). We search for the $S$ at which its error
+# falls to the target, and vary $d$, $F$ and $K$ in turn.
 
 
 # %%
@@ -183,9 +184,10 @@ chapter.say(
 # ## A learner that needs fewer
 #
 # The argument for $d/\Delta^4$ estimates each centre from its own examples. But if the spectrum is flat with
-# rank $r$, the centres share $r$ directions, and *all* the examples help to find them. A *pooled* learner
-# weighs the overlaps by the averages' own inner products, and so favours those directions without being told
-# them. The book's own theorems, which follow, are not peer reviewed.
+# rank $r$, the centres share $r$ directions, and *all* the examples help to find them. A *pooled*
+# learner reads those directions off the averages' inner products with one another, and discounts the
+# query's overlaps in all other directions. The book's own theorems, which follow, are not peer
+# reviewed.
 #
 # > **Theorem G (this book).** Take a flat spectrum and an error $0 < \varepsilon < 1$, and put
 # > $L = \ln(K/\varepsilon)$. Let $r \ge 4L$ and $m \ge 16L$.
@@ -240,19 +242,19 @@ chapter.say(
 # $\sqrt K$ and $K$, and $d$ training tasks, the example also meets appendix H.1's conditions.
 #
 # **(b)** This part holds for any spectrum with $m \ge 1$, and $d > 4$. If $W = 0$ the error is ½. Otherwise put
-# $\delta = \mu_* - \mu_k$, and let $v$ be the unit vector along $Wx$. Given the centres and the query, the
-# error is $\Phi(-\delta \cdot v\,\sqrt{S/2})$, where $\Phi$ is the normal distribution function. Its slope is at
-# most $1/\sqrt{2\pi}$, so the error is at least $\frac12 - |\delta \cdot v|\sqrt{S/(4\pi)}$.
+# $b = \mu_* - \mu_k$, and let $v$ be the unit vector along $Wx$. Given the centres and the query, the
+# error is $\Phi(-b \cdot v\,\sqrt{S/2})$, where $\Phi$ is the normal distribution function. Its slope is at
+# most $1/\sqrt{2\pi}$, so the error is at least $\frac12 - |b \cdot v|\sqrt{S/(4\pi)}$.
 #
-# Given $x$, every rotation that fixes $x$ keeps the law of $\delta$. Splitting $v$ along $x$ and across it, the mean
-# of $(\delta \cdot v)^2$ is at most that of $(\delta \cdot x)^2/\lVert x\rVert^2 + \lVert\delta\rVert^2/(d-1)$,
-# and $\mathbb E\lVert\delta\rVert^2 = 2m$. Now $\lVert x\rVert^2$ is at least the squared length of $z$ outside a
+# Given $x$, every rotation that fixes $x$ keeps the law of $b$. Splitting $v$ along $x$ and across it, the mean
+# of $(b \cdot v)^2$ is at most that of $(b \cdot x)^2/\lVert x\rVert^2 + \lVert b\rVert^2/(d-1)$,
+# and $\mathbb E\lVert b\rVert^2 = 2m$. Now $\lVert x\rVert^2$ is at least the squared length of $z$ outside a
 # plane that holds both centres. That is a $\chi^2$ variable with $d - 2$ degrees of freedom. It is independent
-# of $\delta \cdot x$, and its reciprocal has mean $1/(d-4)$.
+# of $b \cdot x$, and its reciprocal has mean $1/(d-4)$.
 #
-# Last, $\delta$ has the law of $\sqrt2\,\mu_*$, and $\mathbb E\lVert\mu_*\rVert^4 \le 3m^2$. So Cauchy and
-# Schwarz's inequality gives $\mathbb E(\delta \cdot x)^2 \le 2m + 6m^2$. Altogether
-# $\mathbb E(\delta \cdot v)^2 \le 10m^2/(d-4)$, and 10 is less than $4\pi$. ∎
+# Last, $b$ has the law of $\sqrt2\,\mu_*$, and $\mathbb E\lVert\mu_*\rVert^4 \le 3m^2$. So Cauchy and
+# Schwarz's inequality gives $\mathbb E(b \cdot x)^2 \le 2m + 6m^2$. Altogether
+# $\mathbb E(b \cdot v)^2 \le 10m^2/(d-4)$, and 10 is less than $4\pi$. ∎
 #
 # </details>
 #
@@ -408,16 +410,18 @@ chapter.claim(
     r"In high dimension, no learner manages with much fewer than $dKr\ln K/F^2$ examples a class.",
     check=needed(races.least),
     evidence="The searches are the figure's.",
-    control=("$K$ for $r$", needed(races.least * races.K / races.r)),
+    control=("$K$ for $r$ in the bound", needed(races.least * races.K / races.r)),
 )
 
 # %% [markdown]
 # ## What remains true
 #
-# Proposition 8 holds for linear attention itself, by Theorem G(b). For large $d$ it holds for every learner
-# when $r$ is proportional to $K$, as the paper assumes of its training tasks. So it also holds for the hardest
-# spectrum of each energy. Theorem 5 does not rest on it, and the counterexample uses an exactly low rank and
-# a dimension far beyond the paper's experiments. These cards fit powers of $K$ to the figure's searches.
+# Proposition 8 holds for linear attention itself, because the proof of Theorem G(b) covers any spectrum
+# with $m \ge 1$. For large $d$ it holds for every learner when $r$ is proportional to $K$, as the paper
+# assumes of its training tasks. So it also holds for the hardest spectrum of each energy. Theorem 5
+# does not rest on the proposition, and the counterexample uses an exactly low rank and a dimension far
+# beyond the paper's experiments. Each card below divides the measured $S$ by what it should match, and
+# fits a power of $K$ to that ratio. A power near 0 is a match.
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 high, low = (rows for _, rows in races.groupby("rank", sort=False))

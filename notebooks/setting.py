@@ -11,9 +11,8 @@
 #
 # A model sees a few labelled points and one unlabelled query, and must name the query's class
 # without changing a weight. **What makes one such task harder than another?** The paper's answer is
-# the shape of the cloud of class centres. This chapter builds the tasks, shows what that shape
-# looks like, and reduces the model to a one-line formula. It covers section 2 and appendices A and
-# C.1.
+# the shape of the cloud of class centres. This chapter covers section 2 and appendices A and C.1: the
+# tasks, their shape, and the model.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -48,7 +47,7 @@ chapter = Chapter(globals(), n_tasks={"smoke": 500, "recorded": 5_000, "paper": 
 # Each task gets new $U$ and $V$. So "class 2" has no meaning that lasts from one task to the next,
 # and the only way to classify the query is to read the examples. What all tasks share is the
 # *spectrum*, the list of singular values. It is called $\Sigma$ in training and $\Lambda$ in testing.
-# Gaussian centres have such factors too (appendix C.1), but leave no choice of spectrum.
+# Appendix C.1 borrows the uniform $U$ and $V$ from matrices with Gaussian entries.
 #
 # ## What stable rank looks like
 #
@@ -57,7 +56,7 @@ chapter = Chapter(globals(), n_tasks={"smoke": 500, "recorded": 5_000, "paper": 
 #
 # $$F = \sum_i \lambda_i^2, \qquad r = \frac{F}{\lambda_1^2}.$$
 #
-# The energy says how far the centres lie from the origin: $F/K$, the *signal*, is a centre's average
+# The energy says how far the centres lie from the origin: the *signal* $m = F/K$ is a centre's average
 # squared length. The stable rank says over how many directions they spread. It is 1 when all centres
 # lie on one line, and $K$ when they are orthogonal and equally long, which the paper calls *isotropic*.
 #
@@ -98,8 +97,8 @@ chapter.figure(
     figure,
     "two-classes",
     caption=f"Two classes with the same energy, the same $U$ and {noise.shape[1]} examples each. "
-    "Arrows are the centres. On the dashed line a point overlaps equally with both, so it is the "
-    "boundary that the model below draws.",
+    "Arrows are the centres. On the dashed line a point has the same inner product with both, "
+    "so it is the boundary that the model below draws.",
     alt="An ellipse for each stable rank, with two arrows and two clouds of points.",
     data=points,
 )
@@ -149,8 +148,8 @@ chapter.figure(
 )
 
 # %% [markdown]
-# Keep the dots in mind. The model below scores classes by overlap, so each dot off the diagonal is a
-# mistake that no number of examples will cure.
+# The model below scores classes by overlap, so each dot off the diagonal is a mistake that no number of
+# examples will cure.
 #
 # Stable rank looks only at the largest singular value and the total, so very different spectra can
 # share it. The opposite of a spiked spectrum is a *flat* one, with $r$ equal values and zeros after
@@ -194,16 +193,17 @@ pd.DataFrame({"as_written": as_written(), "reduced": reduced}).head(3)
 # Two features of this formula drive the rest of the book.
 #
 # 1. The score is an **overlap, not a distance**. A long centre that points roughly the right way
-#    beats the query's own short one. Theorem 5 is about that.
+#    beats the query's own short one. Theorem 5 bounds how often.
 # 2. The vector $\hat\mu_k$ is a **sum, not an average**: it is divided by the prompt's
 #    length, not by the class's own count. A class with more examples gets a louder vote.
-#    Theorem 6 is about that.
+#    Theorem 6 covers that.
 #
 # ## Training, and what the theorems assume
 #
 # Training minimises the cross-entropy on $B$ balanced tasks with spectrum $\Sigma$. Run for long
 # enough, [gradient descent](implicit_bias.ipynb) turns $W$ towards the *max-margin solution*: the matrix of
-# smallest Frobenius norm that gives the right class a lead of at least 1 in every training task.
+# smallest Frobenius norm that gives the right class a lead, or *margin*, of at least 1 in every
+# training task.
 #
 # The theorems are about this matrix. They put three conditions on the training tasks, a technical one
 # on gradient descent (Assumption 10), and none on the test spectrum. Here $\sigma_1$ is the largest
@@ -215,8 +215,8 @@ pd.DataFrame({"as_written": as_written(), "reduced": reduced}).head(3)
 # >
 # > **Assumption 4.** There are many classes: $K \ge 3$, and $K \ge C \ln^2(B^2K^2/\delta)$.
 #
-# The paper does not give the constants. So we ask for the largest that its own experiments would allow:
-# appendix J.1 has $d = 20$, and 10,000 batches of 128 tasks.
+# The paper does not give the constants. We find the largest that its experiments allow: appendix J.1
+# has $d = 20$, and 10,000 batches of 128 tasks.
 
 
 # %%
@@ -241,8 +241,7 @@ chapter.say(
 # %% [markdown]
 # ## Try it
 #
-# **Exercise 1.** One task can be lucky. Over many tasks, what share of the dots lie off the diagonal at
-# each stable rank?
+# **Exercise 1.** Over many tasks, what share of the dots lie off the diagonal at each stable rank?
 
 
 # %% tags=["solution"] jupyter={"source_hidden": true}

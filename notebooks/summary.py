@@ -15,10 +15,10 @@
 #
 # Its answer turns on one number, the *stable rank* $r$ of the centres. It counts the directions over which
 # they spread, from 1 when they lie on a line to $K$ when they are orthogonal and equally long, or
-# *isotropic*. The paper first shows that training finds a weight matrix close to the identity, in the
-# sense that its proofs need. The model then scores each class by the overlap of the query with the *sum* of
-# that class's examples. Three results follow, which we simulate here with the identity itself. Each figure is
-# also a PDF, for a slide.
+# *isotropic*. The paper first shows that training finds a weight matrix that resembles the identity.
+# With the identity, the model scores each class by the *overlap*, or inner product, of the query with
+# the *sum* of that class's examples. Three results follow, which we simulate with that model. Each
+# figure is also a PDF, for a slide.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -52,9 +52,10 @@ def slide(table, x, y, by, label=None, **axis):
 # ## 1. Well-spread classes are easier
 #
 # When the centres crowd into few directions, a rival's centre often overlaps the query more than its own
-# does. Theorem 5 bounds the error by a quantity that falls as the stable rank rises. The paper tests that on
-# *spiked* spectra, where one direction is strong and all the others are weak. We add *flat* ones, where $r$
-# directions are equally strong and the rest are empty.
+# does. Theorem 5 bounds the error by a quantity that falls as the stable rank rises. The centres'
+# strengths along their directions form their *spectrum*. The paper tests *spiked* spectra, where one
+# direction is strong and all the others are weak. We add *flat* ones, where $r$ directions are equally
+# strong and the rest are empty.
 
 
 # %%
@@ -119,10 +120,11 @@ chapter.figure(
 # %% [markdown]
 # ## 3. Few examples suffice
 #
-# In many dimensions the examples' noise swamps their centres, unless there are enough examples. Appendix H.1
-# finds that about $dK^2/F^2$ a class are enough, where $F$ is the sum of the centres' squared lengths.
-# Proposition 8 says that no learner can do with fewer, which would make attention nearly optimal. If that is
-# the right scale, the curves for different dimensions will coincide when examples are counted in this unit.
+# In many dimensions the examples' noise swamps their centres, unless there are enough examples. Write
+# $F$ for the sum of the centres' squared lengths. Appendix H.1 finds that about $dK^2/F^2$ examples a
+# class are enough, given strong centres and a stable rank of about $\sqrt K$ or more. Proposition 8
+# says that no learner can do with fewer, which would make attention nearly optimal. If that is the
+# right scale, the curves for different dimensions will coincide when examples are counted in this unit.
 
 
 # %%
@@ -154,12 +156,15 @@ chapter.figure(
 #
 # Most of the paper [holds](../claims.md). The book adds theorems of its own, which are not peer reviewed.
 #
-# - **There is an error floor** (Theorem A). On an uneven spectrum, no number of examples and no training
-#   brings linear attention's error to zero. Answering with the nearest class mean has no such floor.
-# - **Stable rank does not order the error** (Theorem B): compare the two shapes in the first figure. But at
-#   low rank it does fix the floor's exponent (Theorem D), so the paper chose the right quantity.
+# - **There is an error floor** (Theorem A). If the strongest direction is over 2.41 times the weakest,
+#   linear attention errs even without noise, whatever its training and however many examples it sees.
+#   Answering with the nearest class mean errs only through noise.
+# - **Stable rank does not order the error** (Theorem B): compare the two shapes in the first figure.
+#   But for every shape, the floor falls exponentially with it, and at low rank no faster (Theorem D).
+#   So the paper chose the right quantity.
 # - **Averaging in place of summing** removes the bias between any two classes (Theorem C).
-# - **A stable rank of order $\ln K$ is enough** (Theorem E), where the paper asks for $\sqrt K$.
+# - **A stable rank of order $\ln K$ is enough** (Theorem E), given enough signal and examples, where
+#   the paper asks for $\sqrt K$.
 # - **Proposition 8 fails at low rank** (Theorem G), where another learner needs far fewer examples. It stays
 #   true when $r$ is proportional to $K$ (Theorem H).
 
@@ -199,8 +204,9 @@ chapter.say(
 )
 
 # %% [markdown]
-# **"Stable rank softens imbalance" depends on the measure.** It holds by the retained share, which we chose
-# after seeing the gap. The gap, which the paper itself uses for language models, first grows and only then narrows.
+# **"Stable rank softens imbalance" depends on the measure.** Over the paper's range of stable ranks it
+# holds by the retained share, which we chose after seeing the gap. The gap, which the paper itself uses
+# for language models, first grows and only then narrows.
 #
 # **The paper's three language models were not run.** We repeat its experiments on
 # [softmax transformers](softmax_transformers.ipynb), and on [other, mostly smaller language

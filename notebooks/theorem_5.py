@@ -147,7 +147,8 @@ chapter.claim(
 #
 # The first term dominates when the signal $m = F/K$ is very strong, so we include such tasks. We
 # use flat spectra, which err more than spiked ones. Many errors are then too rare to count, so
-# `pairwise_error` draws tasks from a law that makes errors common, and weights them back.
+# `pairwise_error` uses *importance sampling*: it draws tasks from a law that makes errors common, and
+# reweights them to undo that.
 #
 # A test with a fitted constant might pass anything. So two wrong bounds get the same treatment, each
 # with its own $c$. One lacks the first term, and the other has $c\,r^2/K$ for that term's $c\,r/K$.
@@ -229,7 +230,7 @@ closer = max(wrong, key=lambda check: [False, None, True].index(check.passed))
 chapter.claim(
     "theorem-5",
     "Theorem 5",
-    "Constants fitted on a small model bound a larger model's pairwise error.",
+    "The error bound, with its constant fitted on a small model, holds for a larger one.",
     check=stated,
     evidence=f"We fitted {len(small)} points at $K = {quarter[0]}$, and tested at $K = {n_classes}$.",
     control=("whichever of the two wrong bounds fares better", closer),
@@ -241,9 +242,9 @@ chapter.claim(
 #
 # ## The error floor
 #
-# The first term holds no $S$. Is that a weakness of the proof? It is not: linear attention can stay
-# wrong however many examples it sees. Call the pairwise error of $W = I$ without noise the *floor*,
-# $e_0$.
+# The bound's first term does not shrink as $S$ grows. Some such term is needed, because linear
+# attention can stay wrong however many examples it sees. Call the pairwise error of $W = I$ without
+# noise the *floor*, $e_0$.
 #
 # > **Theorem A (this book).** On balanced prompts, $e_0 > 0$ exactly when
 # > $\lambda_1/\lambda_K > 1 + \sqrt2$. With noise, every fixed $W$ has a pairwise error of at least
@@ -255,13 +256,13 @@ chapter.claim(
 # <details><summary>Proof</summary>
 #
 # *When the floor exists.* Let $u$ and $v$ be the rows of $U$ for the query's class and the rival,
-# and let $D$ be diagonal with entries $\lambda_i^2$. Without noise, $W = I$ gives the right class a
-# lead of $u^\top D(u - v)$. Turn the pair in its own plane by $\theta = \pi/8$, to
+# and let $\Lambda^2$ be diagonal with entries $\lambda_i^2$. Without noise, $W = I$ gives the right class a
+# lead of $u^\top \Lambda^2(u - v)$. Turn the pair in its own plane by $\theta = \pi/8$, to
 # $p = u\cos\theta - v\sin\theta$ and $q = u\sin\theta + v\cos\theta$. This is again a uniformly random
 # orthonormal pair. Now $u = p\cos\theta + q\sin\theta$ and
 # $(u - v)/\sqrt2 = p\cos\theta - q\sin\theta$, so the cross terms cancel, and the lead is
 #
-# $$\sqrt2\,\big(p^\top D p\,\cos^2\theta - q^\top D q\,\sin^2\theta\big).$$
+# $$\sqrt2\,\big(p^\top \Lambda^2 p\,\cos^2\theta - q^\top \Lambda^2 q\,\sin^2\theta\big).$$
 #
 # This polynomial is positive when $p$ lies along the first axis, so it is zero with probability 0.
 # It is least when $p$ lies along the last axis and $q$ along the first. As $\cot\theta = 1 + \sqrt2$,
@@ -289,12 +290,12 @@ chapter.claim(
 # </details>
 #
 # So the *condition number* $\lambda_1/\lambda_K$, not the stable rank, decides whether a floor
-# exists. Stable rank sets [its height](error_exponents.ipynb).
+# exists. Stable rank governs [how low it is](error_exponents.ipynb).
 #
-# We test both halves. At the size of the paper's experiments, three matrices get ever longer
-# prompts, beside a learner that picks the nearest class mean. Then we count noiseless errors on four
-# classes, as the condition number passes the threshold. The first error should appear within 0.2
-# above it, whether one singular value is large or three are.
+# We test both halves. First, at the size of the paper's experiments, we give ever longer prompts to
+# three choices of $W$, and to a learner that picks the nearest class mean. Then we count noiseless
+# errors on four classes, as the condition number passes the threshold. Errors should begin between 2.41
+# and 2.61, whether one singular value is large or three are.
 
 # %%
 low_rank = icl.spiked_spectrum(n_classes=10, stable_rank=1.5, energy=480)
@@ -337,9 +338,9 @@ right.legend(loc="lower right", title="singular values")
 chapter.figure(
     figure,
     "floor",
-    caption="Linear attention levels off above the dashed line, on tasks that the nearest class mean "
-    "all but solves. Two spectra both begin to err at the threshold, although their stable ranks "
-    "there are 1.5 and 3.2.",
+    caption="Linear attention levels off above $e_0/4$, while the nearest class mean errs only through "
+    "noise. In the second panel, both spectra begin to err at the threshold, although their stable "
+    "ranks there are 1.5 and 3.2.",
     alt="Error against prompt length for four learners, and the floor against the condition number.",
     data={
         "long prompts": by_length,

@@ -121,20 +121,21 @@ chapter.claim(
 #
 # $$\psi = \frac{S_*}{\sqrt{S_*^2 + S_k^2}}.$$
 #
-# It is near 0 for an outnumbered query, $1/\sqrt2$ in a tie, and near 1 for the majority.
+# This *imbalance factor* is near 0 for a heavily outnumbered query, $1/\sqrt2$ in a tie, and near 1 for
+# the majority.
 #
 # > **Theorem 6.** Under Theorem 5's assumptions, for any counts, the rival wins with chance at most
 # >
 # > $$\begin{aligned} &C' \exp\!\Big(\!-\frac{c\,\psi r}{K} \min\Big\{\frac{d\,\psi r}{\xi^2 K}, \frac{\sqrt d}{\xi}, \psi r\Big\}\Big) \\ &+ 6 \exp\!\Big(\!-\frac{c}{\xi K} \min\Big\{\lambda_1 \psi r, \frac{S_* F}{\sqrt{d(S_* + S_k)}}\Big\}\Big). \end{aligned}$$
 #
 # As before, $r$ is the stable rank, $F$ the energy, $\lambda_1$ the largest singular value, and $\xi$ the price
-# of imperfect training. Imbalance acts like a loss of stable rank, from $r$ to $\psi r$. We give the last term
-# in the form that appendix I proves.
+# of imperfect training. Imbalance acts like a loss of stable rank, from $r$ to $\psi r$. We give the
+# last term in the form that appendix I proves; our copy of the theorem has $\xi K$ under the root.
 #
-# The constants are unnamed, so we set $C' = 1$, fit $c$ on balanced prompts with 8 classes, and halve it.
-# Then we test on 64 classes, also at a signal so strong that only the first term is left. Three wrong bounds
-# get the same fit and test: one has no first term, one squares the factor $\psi r$ in its exponent, and one
-# ignores the imbalance.
+# The constants are unnamed, so we set $C' = 1$, find the largest $c$ that fits balanced prompts with 8
+# classes, and halve it to leave some room. Then we test on 64 classes, also at a signal $m = F/K$ so
+# strong that only the first term is left. Three wrong bounds get the same fit and test: one has no
+# first term, one has $(\psi r)^2/K$ for that term's $\psi r/K$, and one ignores the imbalance.
 
 
 # %%
@@ -222,9 +223,10 @@ chapter.claim(
 # There are two natural ones. The *gap* is pattern 1's accuracy minus another pattern's; the paper uses it
 # for language models. The *retained share* is the other pattern's accuracy divided by pattern 1's.
 #
-# They can disagree, because the gap must be small where there is little accuracy to lose. We judge the
-# suggestion by the share, over the stable ranks that the paper tests; below them it can fall. **We chose the
-# share after seeing the gap,** so both are shown.
+# The two can disagree, because the gap must be small where there is little accuracy to lose. We query
+# the seven smallest classes, the paper's *minority*. We judge the suggestion by the share, over the
+# stable ranks that the paper tests; below them it can fall. **We chose the share after seeing the
+# gap,** so both are shown.
 
 
 # %%
@@ -286,7 +288,9 @@ def share_rises(table):
 
 def gap_turns(table):
     gap, rank = Estimate.read(table, "gap", pattern=5), np.array(ranks)
-    return rises(gap[rank <= 2], "the early gap") & falls(gap[rank >= 3], "the later gap")
+    return rises(gap[rank <= 2], "the gap, up to stable rank 2,") & falls(
+        gap[rank >= 3], "the gap, past stable rank 3,"
+    )
 
 
 chapter.claim(
@@ -302,7 +306,7 @@ chapter.claim(
     "This book",
     "The gap in accuracy that imbalance causes first grows with stable rank, and then narrows.",
     check=gap_turns(patterns),
-    evidence="We judge pattern 5, from stable rank 1 to 2 and from 3 on.",
+    evidence="We judge pattern 5, whose gap must also rise up to stable rank 2.",
     control=("the trace removed from $W$", gap_turns(traceless)),
 )
 
@@ -344,7 +348,8 @@ chapter.claim(
 #
 # </details>
 #
-# To test it, we give the query's class 6 examples, and a signal so weak that the counts matter.
+# To test it, we give the query's class 6 examples, and a signal so weak that the counts matter. The
+# card compares averages with the balanced prompt, and sums at the largest count with ½.
 
 
 # %%
@@ -399,7 +404,7 @@ chapter.claim(
     "Averaging each class's examples, in place of summing them, removes pairwise majority bias.",
     check=as_predicted("harmonic"),
     evidence=f"We drew {n_tasks:,} tasks a point.",
-    control=("the arithmetic mean", as_predicted("arithmetic")),
+    control=("the arithmetic mean count", as_predicted("arithmetic")),
 )
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
