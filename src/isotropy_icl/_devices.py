@@ -83,7 +83,7 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
         native = torch.cuda.get_device_capability(device)[0] >= 8
     else:
         # Plain AVX-512 only emulates it. An older PyTorch does not list the CPU's instructions.
-        has = getattr(torch.cpu, "get_capabilities", dict)()
+        has: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
         native = torch.backends.mkldnn.is_available() and has.get("avx512_bf16", False)
     return torch.bfloat16 if native else torch.float32
 

@@ -5,12 +5,14 @@
 - Dropout takes its masks from bulk random bits, and its scale goes into the weights.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import LayerNorm, Linear, MultiheadAttention, TransformerEncoderLayer
 from torch.nn import functional as F
 
-Attention = nn.MultiheadAttention
 _LEVELS = 2**16
 
 
@@ -46,12 +48,12 @@ class Dropout:
 
 
 def encode_query(
-    embed: nn.Linear, layers: nn.ModuleList, tokens: Tensor, hide_query: bool, drop: Dropout
+    embed: Linear, layers: Sequence[TransformerEncoderLayer], mask: str, x: Tensor, drop: Dropout
 ) -> Tensor:
-    """``[task, width]``: the query after the last layer, in the precision of ``tokens``."""
-    visible = slice(None, -1 if hide_query else None)
+    """``[task, width]``: the query after the last layer, in the precision of the tokens ``x``."""
+    visible = slice(None, -1 if mask == "query" else None)
     embedding = torch.column_stack([embed.weight, embed.bias])
-    x = F.pad(tokens, (0, 1), value=1)
+    x = F.pad(x, (0, 1), value=1)
     for index, layer in enumerate(layers):
         attention, is_last = layer.self_attn, index == len(layers) - 1
         wanted = slice(-1 if is_last else None, None)
@@ -76,7 +78,7 @@ def encode_query(
     return x[:, -1]
 
 
-def _attention(module: Attention, x: Tensor, seen: Tensor, drop: Dropout) -> Tensor:
+def _attention(module: MultiheadAttention, x: Tensor, seen: Tensor, drop: Dropout) -> Tensor:
     heads, root = (module.num_heads, module.head_dim), module.head_dim**0.5
     w_query, w_key, w_value = module.in_proj_weight.chunk(3)
     # A key bias moves all of a token's scores alike, which softmax ignores.
@@ -90,7 +92,7 @@ def _attention(module: Attention, x: Tensor, seen: Tensor, drop: Dropout) -> Ten
 
 
 def _folded_attention(
-    module: Attention, x: Tensor, seen: Tensor, drop: Dropout, embed: Tensor | None = None
+    module: MultiheadAttention, x: Tensor, seen: Tensor, drop: Dropout, embed: Tensor | None = None
 ) -> Tensor:
     """Attention with Wᴷᵀ Wᵠ and Wᴼ Wⱽ multiplied out, so tokens are their own keys and values.
 
@@ -111,12 +113,12 @@ def _folded_attention(
     return _linear(mixed.view(*x.shape[:2], -1), output, bias)
 
 
-def _feed_forward(layer: nn.TransformerEncoderLayer, x: Tensor, drop: Dropout) -> Tensor:
+def _feed_forward(layer: TransformerEncoderLayer, x: Tensor, drop: Dropout) -> Tensor:
     hidden = drop(F.gelu(_linear(x, layer.linear1.weight, layer.linear1.bias)))
     return _linear(hidden, *_rescaled(layer.linear2, drop))
 
 
-def _rescaled(module: nn.Linear, drop: Dropout) -> tuple[Tensor, Tensor]:
+def _rescaled(module: Linear, drop: Dropout) -> tuple[Tensor, Tensor]:
     """The weight and bias of a layer between two dropouts, with the scales of both."""
     return module.weight * drop.scale**2, module.bias * drop.scale
 
@@ -125,6 +127,6 @@ def _linear(x: Tensor, *weight_and_bias: Tensor) -> Tensor:
     return F.linear(x, *(part.to(x.dtype) for part in weight_and_bias))
 
 
-def _norm(module: nn.LayerNorm, x: Tensor) -> Tensor:
+def _norm(module: LayerNorm, x: Tensor) -> Tensor:
     """The gains stay in full precision. Only the CPU kernel accepts that with 16-bit inputs."""
     return module(x) if x.device.type == "cpu" else module(x.to(module.weight.dtype)).to(x.dtype)

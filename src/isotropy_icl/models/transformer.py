@@ -7,7 +7,7 @@ load a checkpoint.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,7 @@ class Transformer(nn.Module):
                 *sizes, shape.dropout, activation="gelu", batch_first=True, norm_first=pre_norm
             )
             norm = nn.LayerNorm(shape.width) if pre_norm else nn.Identity()
-            self.encoder = nn.TransformerEncoder(layer, shape.depth, norm, False)
+            self.encoder: Any = nn.TransformerEncoder(layer, shape.depth, norm, False)
             self.readout = nn.Linear(shape.width, shape.n_classes)
         self._initialise(torch.Generator().manual_seed(seed))
 
@@ -82,8 +82,7 @@ class Transformer(nn.Module):
 
     def forward(self, tokens: Tensor, drop: Dropout = _NO_DROPOUT) -> Tensor:
         """Computes in the precision of ``tokens``, and drops out only if given ``drop``."""
-        hide_query = self.architecture.mask == "query"
-        query = encode_query(self.embed, self.encoder.layers, tokens, hide_query, drop)
+        query = encode_query(self.embed, self.encoder.layers, self.architecture.mask, tokens, drop)
         return self.readout(self.encoder.norm(query.to(self.readout.weight.dtype)))
 
     @torch.no_grad()
