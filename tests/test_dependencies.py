@@ -9,6 +9,7 @@ COLAB = {
     "distributed": "2026.1.1",
     "filelock": "4.2.4",
     "ipykernel": "6.17.1",
+    "joblib": "1.6.0",
     "jupytext": "1.19.6",
     "matplotlib": "3.10.0",
     "numpy": "2.1.3",
@@ -21,21 +22,22 @@ COLAB = {
     "scikit-learn": "1.6.1",
     "scipy": "1.16.3",
     "seaborn": "0.13.2",
+    "sentence-transformers": "5.7.0",
     "torch": "2.11.0",
     "tqdm": "4.67.3",
     "transformers": "5.21.0",
     "typer": "0.27.3",
 }
-# Only a build of the site needs these, so a notebook on Colab installs no dependency.
+# Only a build of the site needs these, so a notebook on Colab does not install them.
 NOT_ON_COLAB = {"jupyter-book", "papermill", "sphinx-mathjax-offline", "sphinxcontrib-bibtex"}
 
 
-def test_the_ranges_admit_colabs_own_packages():
+def test_the_ranges_admit_colabs_own_packages_but_for_the_encoder():
     project = tomllib.loads((shipped_root() / "pyproject.toml").read_text())["project"]
     needed = map(Requirement, project["dependencies"] + project["optional-dependencies"]["cluster"])
     replaced = [
-        str(each)
+        each.name
         for each in needed
         if each.name not in NOT_ON_COLAB and COLAB[each.name] not in each.specifier
     ]
-    assert replaced == []
+    assert replaced == ["sentence-transformers"]

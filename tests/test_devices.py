@@ -1,26 +1,13 @@
-import os
 import tempfile
 from types import SimpleNamespace
+from unittest.mock import Mock
 
-import psutil
 import pytest
 import torch
 
 from isotropy_icl import _devices
-from isotropy_icl._devices import require_memory, resolve_device
+from isotropy_icl._devices import resolve_device
 from isotropy_icl.errors import InputError
-
-
-def test_a_gpu_whose_driver_is_too_old_is_refused_with_the_cause(monkeypatch):
-    def init():
-        raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040).")
-
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.cuda, "init", init)
-    assert resolve_device("auto").type == "cpu"
-    with pytest.raises(InputError, match=r"'cuda' was asked for.*0 CUDA devices.*too old"):
-        resolve_device("cuda")
 
 
 @pytest.fixture
@@ -42,6 +29,14 @@ def install(monkeypatch):
             monkeypatch.setattr(torch.cuda, name, answer)
 
     return make
+
+
+def test_a_gpu_whose_driver_is_too_old_is_refused_with_the_cause(install, monkeypatch):
+    install({})
+    monkeypatch.setattr(torch.cuda, "init", Mock(side_effect=RuntimeError("Driver too old.")))
+    assert resolve_device("auto").type == "cpu"
+    with pytest.raises(InputError, match=r"'cuda' was asked for.*0 CUDA devices.*too old"):
+        resolve_device("cuda")
 
 
 def test_a_gpu_without_kernels_is_passed_over_or_refused_with_the_cause(install):
@@ -72,10 +67,8 @@ def test_the_workers_of_two_jobs_on_one_node_each_get_a_gpu(install, monkeypatch
     assert [_devices.claim_device(name) for name in ("cuda:3", "cpu")] == ["cuda:3", "cpu"]
 
 
-V2 = {"job/memory.max": "4096", "job/step/memory.max": "max", "job/cpu.max": "150000 100000"}
+V2 = {"job/memory.max": "4096", "job/step/memory.max": "max"}
 V1 = {"memory/job/memory.limit_in_bytes": "4096", "memory/memory.limit_in_bytes": str(2**63)}
-V1 |= {"cpu,cpuacct/cpu.cfs_quota_us": "2000", "cpu,cpuacct/cpu.cfs_period_us": "1000"}
-V1 |= {"cpu,cpuacct/job/cpu.cfs_quota_us": "-1", "cpu,cpuacct/job/cpu.cfs_period_us": "1000"}
 
 
 @pytest.mark.parametrize(
@@ -83,25 +76,10 @@ V1 |= {"cpu,cpuacct/job/cpu.cfs_quota_us": "-1", "cpu,cpuacct/job/cpu.cfs_period
     [("0::/job/step", V2), ("4:memory:/job/step\n2:cpu,cpuacct:/job\n0::/", V1)],
     ids=["v2", "v1"],
 )
-def test_the_limits_of_an_enclosing_cgroup_count(monkeypatch, tmp_path, own, files):
+def test_the_limit_of_an_enclosing_cgroup_counts(monkeypatch, tmp_path, own, files):
     for name, text in (files | {"own": own, "other/memory.max": "1"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(_devices, "_CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(_devices, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert (_devices.free_memory(torch.device("cpu")), _devices.usable_cores()) == (4096, 2)
-
-
-@pytest.mark.skipif(not psutil.LINUX, reason="only Linux enforces ulimit -v")
-def test_the_memory_guard_respects_ulimit(monkeypatch):
-    monkeypatch.setattr(_devices, "free_memory", lambda _: 10**12)
-    process = psutil.Process()
-    before = process.rlimit(psutil.RLIMIT_AS)
-    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 10**9, before[1]))
-    try:
-        require_memory(5e8, "Less")
-        with pytest.raises(InputError, match=r"More needs about 2.0 GB, but 1.0 GB is free"):
-            require_memory(2e9, "More")
-    finally:
-        process.rlimit(psutil.RLIMIT_AS, before)
+    assert _devices.free_memory(torch.device("cpu")) == 4096

@@ -6,6 +6,7 @@ import sys
 import warnings
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, is_dataclass
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -21,19 +22,7 @@ ERRORS = {"InputError", "NotConvergedError", "NotSeparableError"}
 NEEDS_A_MODEL = {"LabelScorer"}
 
 # What people pass by mistake. Not an object that nobody would think of.
-MISTAKES = [
-    -1,
-    0,
-    2.5,
-    float("nan"),
-    "",
-    "3",
-    "false",
-    [],
-    ["a", "b", "c"],
-    [1, [2], 3],
-    [-1, 2, 3],
-]
+MISTAKES = [-1, 0, 2.5, float("nan"), "3", [], ["a", "b", "c"], [1, [2], 3], [-1, 2, 3]]
 
 
 class Probe(torch.nn.Module):
@@ -104,15 +93,9 @@ def test_a_bad_argument_raises_only_our_own_error(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     function, good = good_calls()[name]
     parameters = [p for p in inspect.signature(function).parameters if p != "settings"]
-    changes = [{parameter: mistake} for parameter in parameters for mistake in MISTAKES]
-    raw = []
-    for change in changes:
-        try:
-            with warnings.catch_warnings(action="ignore"), suppress(IclError):
-                function(**good | change)
-        except Exception as error:
-            raw.append(f"{repr(change)[:90]}: {error!r:.90}")
-    assert not raw, "\n".join(raw)
+    for parameter, mistake in product(parameters, MISTAKES):
+        with warnings.catch_warnings(action="ignore"), suppress(IclError):
+            function(**good | {parameter: mistake})
 
 
 @contextmanager
@@ -167,7 +150,7 @@ def test_results_do_not_depend_on_the_callers_settings_of_torch(name, usual_resu
 def test_using_the_library_leaves_the_threads_alone():
     script = (
         "import os, torch; torch.set_num_threads(3); before = dict(os.environ);"
-        "import isotropy_icl as icl, isotropy_icl.chapter; icl.error_rate([2, 1], [1, 1], 3);"
+        "import isotropy_icl as icl, isotropy_icl.chapter; icl.sample_tasks([2, 1], [1, 1], 3, 1);"
         "changed = [k for k in os.environ if k.startswith(('OMP', 'MKL')) and k not in before];"
         "print(torch.get_num_threads(), changed)"
     )

@@ -1,8 +1,8 @@
 """Turning users' arguments into clean arrays, or into an error that names the value."""
 
-import numbers
+import math
 import reprlib
-import sys
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -12,24 +12,17 @@ from numpy.typing import ArrayLike, NDArray
 from isotropy_icl.errors import InputError
 
 Array = NDArray[np.float64]
+Indices = NDArray[np.int64]
 Numbers = ArrayLike | torch.Tensor
-
-# Whole numbers beyond this are not exact in float64.
-_LARGEST_COUNT = 2**53
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray | np.generic | torch.Tensor) else value
-
-
-def _is_real(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def whole_number(name: str, value: Any, low: int = 1, high: int | None = None) -> int:
-    value = _plain(value)
-    within = _is_real(value) and low <= value <= (2**63 - 1 if high is None else high)
-    if not within or value != int(value):
+    value, most = _plain(value), 2**63 - 1 if high is None else high
+    if type(value) not in (int, float) or not low <= value <= most or value % 1:
         allowed = f"of at least {low}" if high is None else f"from {low} to {high}"
         raise InputError(f"{name} must be a whole number {allowed}, not {reprlib.repr(value)}.")
     return int(value)
@@ -37,39 +30,62 @@ def whole_number(name: str, value: Any, low: int = 1, high: int | None = None) -
 
 def flag(name: str, value: Any) -> bool:
     """Text such as "false" would count as true, so only truth values, 0 and 1 are taken."""
-    value = _plain(value)
-    if not (isinstance(value, int) and value in (0, 1)):
+    if _plain(value) not in (0, 1):
         raise InputError(f"{name} must be True or False, not {reprlib.repr(value)}.")
     return bool(value)
 
 
 def real_number(name: str, value: Any, low: float = 0.0, *, above: bool = False) -> float:
     value = _plain(value)
-    finite = _is_real(value) and abs(value) <= sys.float_info.max
+    finite = type(value) in (int, float) and math.isfinite(value)
     if not (finite and (value > low if above else value >= low)):
         allowed = f"above {low:g}" if above else f"of at least {low:g}"
         raise InputError(f"{name} must be a finite number {allowed}, not {reprlib.repr(value)}.")
     return float(value)
 
 
+def without_tensors(value: Any) -> Any:
+    """A tensor, or a list of them, as NumPy's arrays. Anything else is left as it is."""
+    if isinstance(value, torch.Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()
+    listed = isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor)
+    return list(map(without_tensors, value)) if listed else value
+
+
+def real_array(name: str, value: Any) -> NDArray[Any]:
+    """Lists, tensors, a DataFrame or a column of vectors as one array. An array is not copied."""
+    try:
+        array, ragged = np.asarray(without_tensors(value)), ""
+        array = np.array(without_tensors(array.tolist())) if array.dtype == object else array
+    except ValueError:
+        array, sizes = np.asarray(None), np.array([*map(length_hint, value)])
+        at = (sizes != sizes[0]).argmax()
+        ragged = f" Row {at} has {sizes[at]} numbers, but row 0 has {sizes[0]}." if at else ""
+    if array.dtype.kind not in "biuf":
+        shown = reprlib.repr(value)
+        raise InputError(f"{name} must be an array of real numbers, not {shown}.{ragged}")
+    return array
+
+
 def finite_array(name: str, value: Numbers) -> Array:
     """A float64 copy of a list, array or tensor."""
-    try:
-        array = np.asarray(value.detach().cpu().double() if torch.is_tensor(value) else value)
-    except ValueError:  # rows of different lengths
-        array = np.asarray(None)
-    if array.dtype.kind not in "iuf":
-        raise InputError(f"{name} must be an array of real numbers, not {reprlib.repr(value)}.")
-    array = array.astype(np.float64)
+    array = real_array(name, value).astype(np.float64)
     refuse_entries(name, array, ~np.isfinite(array), "finite")
     return array
 
 
-def refuse_entries(name: str, array: Array, bad: NDArray[np.bool_], allowed: str) -> None:
+def whole_array(name: str, value: Numbers, low: int) -> Array:
+    array = finite_array(name, value)
+    refuse_entries(name, array, (array < low) | (array % 1 != 0), f"whole and at least {low}")
+    return array
+
+
+def refuse_entries(name: str, values: Any, bad: Any, allowed: str) -> None:
+    """Name the first ``bad`` entry of an array or a tensor, if there is one."""
     if bad.any():
-        index = np.unravel_index(bad.argmax(), bad.shape)
+        index = np.unravel_index(without_tensors(bad).argmax(), bad.shape)
         place = f"{name}[{', '.join(map(str, index))}]" if index else name
-        raise InputError(f"{place} is {array[index]:g}, but {name} must be {allowed}.")
+        raise InputError(f"{place} is {values[index]:g}, but {name} must be {allowed}.")
 
 
 def as_spectrum(spectrum: Numbers, name: str = "spectrum") -> Array:
@@ -85,16 +101,15 @@ def as_spectrum(spectrum: Numbers, name: str = "spectrum") -> Array:
     return values
 
 
-def as_counts(counts: Numbers, n_classes: int | None = None) -> NDArray[np.int64]:
-    values = finite_array("counts", counts)
+def as_counts(counts: Numbers, n_classes: int | None = None) -> Indices:
+    values = whole_array("counts", counts, 0)
     if values.ndim != 1 or (n_classes is not None and len(values) != n_classes):
         size = len(values) if values.ndim == 1 else f"shape {values.shape}"
         raise InputError(
             f"counts must have one entry for each of the {n_classes or 'K'} classes, "
             f"but has {size}: {reprlib.repr(_plain(counts))}."
         )
-    bad = (values < 0) | (values != np.floor(values)) | (values * len(values) > _LARGEST_COUNT)
-    refuse_entries("counts", values, bad, "whole numbers of at least 0, with a sum below 2**53")
+    refuse_entries("counts", values, values > 2**53, "at most 2**53")  # exact in float64
     if not values.any():
         raise InputError("counts are all 0, but a prompt needs at least one example.")
     return values.astype(np.int64)
@@ -110,11 +125,15 @@ def as_dim(dim: int, n_classes: int) -> int:
     return dim
 
 
+def as_problem(spectrum: Numbers, counts: Numbers, dim: int) -> tuple[Array, Indices, int]:
+    """The three arguments that Definition 1 needs, which must agree on the number of classes."""
+    values = as_spectrum(spectrum)
+    return values, as_counts(counts, len(values)), as_dim(dim, len(values))
+
+
 def as_query_classes(query_class: Numbers | None, n_classes: int) -> list[int]:
     """The classes from which the query is drawn uniformly: one, several, or all for ``None``."""
-    if query_class is None:
-        return list(range(n_classes))
-    given = _plain(query_class)
+    given = range(n_classes) if query_class is None else _plain(query_class)
     listed = list(given) if isinstance(given, list | tuple | range) else [given]
     if not listed:
         raise InputError("query_class is empty. Give a class, a list of classes, or None for all.")

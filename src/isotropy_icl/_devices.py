@@ -1,16 +1,14 @@
 """Choosing a device, and refusing work that does not fit on it."""
 
-import math
 import os
 import platform
 import re
-import subprocess
 import tempfile
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import joblib
 import psutil
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
@@ -108,43 +106,24 @@ def _claim_gpu() -> tuple[int, BaseFileLock]:
         turn += 1
 
 
-def _cgroups(controller: str) -> Iterator[Path]:
-    """This process's control group and its ancestors, any of which may hold a limit."""
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
-        _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):  # version 2, or version 1
-            own = Path(path.lstrip("/"))
-            yield from (_CGROUP_ROOT / controllers / group for group in (own, *own.parents))
-
-
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     free = psutil.virtual_memory().available
-    for group in _cgroups("memory"):
-        for name in ("memory.max", "memory.limit_in_bytes"):
+    # A container or Slurm may limit this process's control group, or any of its ancestors.
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
+        _, controller, path = line.split(":", 2)
+        own, name = Path(path.lstrip("/")), "memory.limit_in_bytes" if controller else "memory.max"
+        for group in (own, *own.parents):
             with suppress(OSError, ValueError):  # no such file, or "max"
-                free = min(free, int((group / name).read_text()))
+                free = min(free, int((_CGROUP_ROOT / controller / group / name).read_text()))
     return free
-
-
-def _address_space_left() -> float:
-    """What ``ulimit -v`` leaves this process. Every other process has an allowance of its own."""
-    if not psutil.LINUX:
-        return math.inf
-    process = psutil.Process()
-    limit, _ = process.rlimit(psutil.RLIMIT_AS)
-    return math.inf if limit == psutil.RLIM_INFINITY else max(0, limit - process.memory_info().vms)
 
 
 def require_memory(n_bytes: float, request: str, device: Device = "cpu") -> None:
     """Raise before allocating, since the alternative is the kernel killing the process."""
-    if n_bytes < 2**24:
-        return
-    resolved = torch.device(device)
-    free = min(free_memory(resolved), _address_space_left() if resolved.type == "cpu" else math.inf)
-    if n_bytes > free:
+    if n_bytes > 2**24 and n_bytes > (free := free_memory(torch.device(device))):
         raise InputError(
             f"{request} needs about {n_bytes / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB is free on "
             f"{device}. Ask for less at a time."
@@ -153,13 +132,7 @@ def require_memory(n_bytes: float, request: str, device: Device = "cpu") -> None
 
 def usable_cores() -> int:
     """The cores that this process may use, which a container or Slurm may limit."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    for group in _cgroups("cpu"):
-        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with suppress(OSError, ValueError):
-                quota, period = map(int, " ".join((group / n).read_text() for n in names).split())
-                cores = min(cores or 1, math.ceil(quota / period)) if quota > 0 else cores
-    return cores or 1
+    return joblib.cpu_count()
 
 
 def describe_hardware(device: Device = "cpu") -> str:
@@ -167,10 +140,6 @@ def describe_hardware(device: Device = "cpu") -> str:
     resolved = resolve_device(device)
     if resolved.type == "cuda":
         return torch.cuda.get_device_name(resolved)
-    name = ""
-    with suppress(OSError, subprocess.SubprocessError):
-        if platform.system() == "Darwin":
-            name = subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True)
-        elif found := re.search(r"model name\s*:(.*)", Path("/proc/cpuinfo").read_text()):
-            name = found[1]
-    return " ".join(name.split()) or f"{platform.machine()} CPU"
+    listing = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*:(.*)", listing.read_text() if listing.exists() else "")
+    return " ".join(found[1].split()) if found else f"{platform.machine()} CPU"

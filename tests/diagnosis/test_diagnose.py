@@ -11,7 +11,7 @@ from sklearn.datasets import load_digits
 import isotropy_icl as icl
 from isotropy_icl.diagnosis import WORD_VECTORS, read_embeddings
 from isotropy_icl.diagnosis.report import advise
-from isotropy_icl.diagnosis.rows import preprocessed
+from isotropy_icl.diagnosis.rows import as_classes, preprocessed
 from isotropy_icl.diagnosis.table import Trial
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -135,9 +135,10 @@ def test_the_interval_covers_the_error_on_new_rows_without_being_vacuous(n_each)
     logits = np.array([counts * products, products, -((means - query) ** 2).sum(2)])
     truth = (logits.argmax(2) != 1).mean(1)
     found = [
-        Trial(*classes(centres, n_each, seed=seed), counts, 1, 1000, seed, "raw").errors(1)
+        Trial(*as_classes(*classes(centres, n_each, seed=seed)), counts, 1, 1000, seed, "raw")
         for seed in range(80)
     ]
+    found = [trial.errors(1) for trial in found]
     low, high = np.array([each.interval() for each in found]).swapaxes(0, 1)
     assert ((low <= truth) & (truth <= high)).mean(0).min() >= 0.9
     assert ((high - low).mean(0) < 10 * np.std([each.value for each in found], axis=0)).all()
@@ -158,7 +159,7 @@ def test_every_container_gives_the_same_table_and_is_left_alone():
     for x, y in [
         (X.tolist(), names.tolist()),
         (torch.tensor(X, requires_grad=True), torch.tensor(Y)),
-        (list(torch.tensor(X)), list(torch.tensor(Y))),
+        (list(torch.tensor(X, requires_grad=True)), list(torch.tensor(Y))),
         (pd.DataFrame(X).convert_dtypes(), pd.Series(names, dtype="category")),
         (pd.Series(list(X)), pd.DataFrame(names)),
         (1e-9 * (X + 100), Y + 1.0),
@@ -176,14 +177,14 @@ def changed(values, index, value):
     ("change", "message"),
     [
         ({"x": changed(X, 7, [0, np.nan, 0, 0, 0, 0])}, r"x\[7, 1\] is nan"),
-        ({"x": changed(X, 7, [0, 1])}, "Row 7 of x has 2 numbers, but row 0 has 6"),
-        ({"x": changed(X, 7, ["a"] * 6)}, r"x\[7\] must be"),
-        ({"x": None}, "x must be numbers"),
+        ({"x": changed(X, 7, [0, 1])}, "Row 7 has 2 numbers, but row 0 has 6"),
+        ({"x": changed(X, 7, ["a"] * 6)}, "x must be an array of real"),
+        ({"x": changed(X, 7, None)}, "Row 7 has 0 numbers"),
         ({"x": X[:, 0]}, "x must be numbers"),
         ({"y": changed(Y, 9, None)}, "Row 9 has no label"),
-        ({"y": Y[1:]}, "one label for each of the 120 rows"),
-        ({"y": [{}] * 120}, "y must be numbers or text"),
-        ({"y": ["cat"] * 120}, r"only 1: \['cat'\]"),
+        ({"y": Y[1:]}, "a label a row: 120"),
+        ({"y": pd.Series([[0, 1]] * 120)}, r"Row 0 has no label: y holds \[0, 1\]"),
+        ({"y": ["cat"] * 120}, r"data have 1: \['cat'\]"),
         ({"y": changed(Y, 9, "rare")}, "Class 'rare' has too few distinct rows: 1, where 6"),
         ({"x": 0 * X}, "Class 0 has too few distinct rows: 1"),
         ({"counts": {0: 3, 7: 1}}, "Unknown class 7"),

@@ -46,6 +46,8 @@ def test_drawn_tasks_come_apart_into_five_tensors():
     assert len(icl.Tasks(*(part[:2] for part in vars(DRAWN).values()))) == 2
     assert torch.equal(icl.Tasks(*dataclasses.astuple(DRAWN)).centers, DRAWN.centers)
     assert dataclasses.replace(DRAWN, centers=None).n_classes == 3
+    two = {"labels": DRAWN.labels % 2, "query_label": DRAWN.query_label % 2}
+    assert dataclasses.replace(DRAWN, centers=DRAWN.centers[:, :2], **two).n_classes == 2
 
 
 def test_gradients_reach_the_inputs():
@@ -79,8 +81,3 @@ FROM_ONE = {"labels": ARRAYS["labels"] + 1, "query_label": ARRAYS["query_label"]
 def test_bad_parts_are_named(change, message):
     with pytest.raises(icl.InputError, match=message):
         icl.Tasks(**{**ARRAYS, **change})
-
-
-def test_replacing_the_centres_may_change_the_number_of_classes():
-    two = {"labels": DRAWN.labels % 2, "query_label": DRAWN.query_label % 2}
-    assert dataclasses.replace(DRAWN, centers=DRAWN.centers[:, :2], **two).n_classes == 2

@@ -1,4 +1,4 @@
-"""The frames that a GPU draws, tested on the CPU."""
+"""Haar frames. Those that a GPU draws, by reflection, are tested on the CPU too."""
 
 import numpy as np
 import pytest
@@ -37,13 +37,23 @@ def least_p_value(frames):
 def test_the_law_is_haar_and_that_of_plain_qr_is_not(shape):
     draws = gaussian(4000, *shape)
     assert least_p_value(frames_by_reflection(draws)) > 1e-4
+    assert least_p_value(haar_frames(4000, *shape, torch.Generator().manual_seed(0))) > 1e-4
     assert least_p_value(torch.linalg.qr(draws).Q) < 1e-20
 
 
 @pytest.mark.parametrize("size", [1, 2, 5])
 def test_both_determinants_are_equally_likely(size):
-    determinants = frames_by_reflection(gaussian(4000, size, size)).det()
-    assert stats.binomtest(int((determinants > 0).sum()), 4000).pvalue > 1e-3
+    by_qr = haar_frames(4000, size, size, torch.Generator().manual_seed(0))
+    for frames in (by_qr, frames_by_reflection(gaussian(4000, size, size))):
+        assert stats.binomtest(int((frames.det() > 0).sum()), 4000).pvalue > 1e-3
+
+
+def test_an_entry_keeps_its_beta_law_under_a_fixed_turn_on_either_side():
+    """A closed form, since SciPy's sampler uses the same recipe as ours."""
+    draws = haar_frames(4000, 6, 6, torch.Generator().manual_seed(0)).numpy()
+    fixed, law = stats.ortho_group.rvs(6, random_state=1), stats.beta(2.5, 2.5, loc=-1, scale=2)
+    for turned in (draws, fixed @ draws, draws @ fixed):
+        assert stats.kstest(turned[:, 0, 0], law.cdf).pvalue > 1e-3
 
 
 @given(st.integers(1, 24), st.integers(0, 8), st.integers(0, 1000))

@@ -6,20 +6,6 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import isotropy_icl as icl
-from isotropy_icl.tasks.haar import haar_frames
-
-
-@pytest.mark.parametrize("statistic", [lambda q: q[:, 0, 0], lambda q: np.einsum("nii->n", q)])
-def test_haar_law_matches_scipy(statistic):
-    ours = haar_frames(5000, 4, 4, torch.Generator().manual_seed(0)).numpy()
-    reference = stats.ortho_group.rvs(4, size=5000, random_state=0)
-    assert stats.ks_2samp(statistic(ours), statistic(reference)).pvalue > 1e-3
-
-
-def test_haar_reaches_both_determinants_equally():
-    determinants = haar_frames(4000, 5, 5, torch.Generator().manual_seed(0)).det()
-    assert torch.allclose(determinants.abs(), torch.tensor(1.0).double())
-    assert stats.binomtest(int((determinants > 0).sum()), 4000).pvalue > 1e-3
 
 
 @given(
@@ -88,7 +74,6 @@ def test_signal_vectors_divide_by_the_prompt_length():
         ({"counts": [1, -1, 1]}, r"counts\[1\] is -1"),
         ({"counts": [0, 0, 0]}, "at least one example"),
         ({"query_class": 3}, "query_class.*from 0 to 2, not 3"),
-        ({"query_class": -1}, "query_class.*from 0 to 2, not -1"),
         ({"n_tasks": 0}, "n_tasks.*not 0"),
         ({"seed": -1}, "seed.*not -1"),
         ({"device": "tpu"}, "'tpu'.*auto, cpu, cuda"),

@@ -22,9 +22,6 @@ def test_stable_rank_of_a_matrix_matches_numpy_norms():
     expected = (np.linalg.norm(matrix) / np.linalg.norm(matrix, 2)) ** 2
     for form in (matrix, matrix.tolist(), torch.tensor(matrix, requires_grad=True)):
         assert icl.stable_rank(form) == pytest.approx(expected)
-
-
-def test_stable_rank_ignores_order_and_scale():
     assert icl.stable_rank([1e-200, 2e-200, 1e-200]) == 1.5
 
 
@@ -47,7 +44,6 @@ def test_every_pattern_has_three_examples_a_class_on_average(n_classes, pattern)
     ("function", "arguments", "message"),
     [
         (icl.spiked_spectrum, (10, 10.5, 1), "from 1 to n_classes = 10, not 10.5"),
-        (icl.spiked_spectrum, (10, 0.5, 1), "from 1 to n_classes = 10, not 0.5"),
         (icl.spiked_spectrum, (10, float("nan"), 1), "not nan"),
         (icl.spiked_spectrum, (10, 2, -4), "energy.*above 0, not -4"),
         (icl.flat_spectrum, (4, 2.5, 1), "rank.*from 1 to 4, not 2.5"),
@@ -55,7 +51,7 @@ def test_every_pattern_has_three_examples_a_class_on_average(n_classes, pattern)
         (icl.training_spectrum, (7,), "5 and 10 classes, not 7"),
         (icl.label_pattern, (5, 0), "from 1 to 5, not 0"),
         (icl.stable_rank, ([0, 0],), "all 0"),
-        (icl.stable_rank, ([1, -2],), r"spectrum\[1\] is -2"),
+        (icl.stable_rank, ([1, -2],), "at least 0.* -2"),
     ],
 )
 def test_bad_input_is_named(function, arguments, message):

@@ -1,13 +1,9 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
 from scipy import stats
 
 import isotropy_icl as icl
-from isotropy_icl.stats import binomial_interval
 
 N = 60_000
 
@@ -94,10 +90,10 @@ def test_no_errors_seen_still_gives_an_interval():
     assert error.high == pytest.approx(1 - 0.025 ** (1 / 1000))
 
 
-@pytest.mark.parametrize("hits", [0, 1, 17, 50])
-def test_interval_matches_scipy(hits):
-    expected = stats.binomtest(hits, 50).proportion_ci()
-    np.testing.assert_allclose(binomial_interval(hits, 50), expected, atol=1e-9)
+def test_the_interval_matches_scipy():
+    error = icl.error_rate([2, 1], [1, 1], 3, n_tasks=50)
+    expected = stats.binomtest(round(50 * error.value), 50).proportion_ci()
+    assert (error.low, error.high) == pytest.approx(expected)
 
 
 def test_seeded():
@@ -105,21 +101,13 @@ def test_seeded():
     assert first == again != other
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_memory_does_not_grow_with_the_number_of_tasks():
-    script = (
-        "import re, isotropy_icl as icl\n"
-        "for n in (200_000, 10_000_000):\n"
-        "    icl.error_rate([3, 2, 1], [1, 1, 1], 4, n_tasks=n)\n"
-        "    print(re.search(r'VmHWM:\\s+(\\d+)', open('/proc/self/status').read())[1])"
-    )
-    small, large = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
-    assert large - small < 30_000  # kB; one float a task would already add 40,000
+    def peak(n_tasks):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            icl.error_rate([3, 2, 1], [1, 1, 1], 4, n_tasks=n_tasks)
+        return np.cumsum([event.self_cpu_memory_usage for event in profile.events()]).max()
 
-
-def test_a_weight_of_the_wrong_shape_is_named():
-    with pytest.raises(icl.InputError, match=r"\(3, 3\), but must be \(4, 4\)"):
-        icl.error_rate([2, 1], [1, 1], 4, weight=torch.eye(3))
+    assert 0 < peak(10**6) < peak(10**5) + 2e6  # one float a task would add 3.6e6 bytes
 
 
 @pytest.mark.cuda
@@ -140,7 +128,13 @@ def test_orthogonal_centres_beat_any_number_of_rivals(length, noise, rival, weig
     assert error.value == 0
 
 
-@pytest.mark.parametrize("text", ["false", "True", None, 2])
-def test_a_flag_is_true_or_false(text):
-    with pytest.raises(icl.InputError, match="normalize_counts must be True or False"):
-        icl.error_rate([4] * 3, [1] * 3, 6, normalize_counts=text)
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        *(({"normalize_counts": bad}, "must be True or False") for bad in ("false", None, 2)),
+        ({"weight": torch.eye(3)}, r"\(3, 3\), but must be \(4, 4\)"),
+    ],
+)
+def test_bad_input_is_named(change, message):
+    with pytest.raises(icl.InputError, match=message):
+        icl.error_rate([2, 1], [1, 1], 4, **change)

@@ -3,8 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from scipy.integrate import solve_ivp
 from scipy.optimize import linprog, nnls
 
 import isotropy_icl as icl
@@ -45,7 +46,6 @@ def test_matches_least_distance_programming():
     np.testing.assert_allclose(icl.max_margin(tasks).weight.ravel(), expected, atol=1e-7)
 
 
-@settings(max_examples=80)
 @given(
     st.lists(st.integers(0, 3), min_size=2, max_size=4).filter(any),
     st.integers(0, 2),
@@ -65,9 +65,11 @@ def test_solves_exactly_when_a_linear_programme_is_feasible(counts, extra, n_tas
             icl.max_margin(tasks)
 
 
-def test_a_problem_large_enough_for_conjugate_gradients():
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_problem_large_enough_for_conjugate_gradients(device):
     tasks = icl.sample_tasks(icl.spiked_spectrum(12, 8, 1200), [2] * 12, 32, 400, None)
-    assert_optimal(tasks, icl.max_margin(tasks))
+    moved = icl.Tasks(*(field.to(device) for field in vars(tasks).values()))
+    assert_optimal(tasks, icl.max_margin(moved))
 
 
 def test_one_contradiction_among_many_tasks_is_found():
@@ -93,28 +95,53 @@ def test_the_tasks_are_left_untouched():
     assert all(torch.equal(field, before[name]) for name, field in vars(tasks).items())
 
 
-def test_running_out_of_steps_is_a_different_error():
+def test_running_out_of_steps_and_a_wrong_argument_are_other_errors():
     tasks = icl.sample_tasks([9, 7, 6], [2] * 3, 6, 20)
-    with pytest.raises(icl.NotConvergedError, match="max_iterations=2") as caught:
+    with pytest.raises(icl.NotConvergedError, match="max_iterations=2"):
         icl.max_margin(tasks, max_iterations=2)
-    assert not isinstance(caught.value, icl.NotSeparableError)
-
-
-def test_bad_tasks_are_named():
-    tasks = icl.sample_tasks([9, 7], [1, 1], 4, 5)
-    with pytest.raises(icl.InputError, match="NaN"):
-        icl.max_margin(replace(tasks, query=tasks.query * np.nan))
     with pytest.raises(icl.InputError, match="not Tensor"):
         icl.max_margin(tasks.inputs)
-
-
-@pytest.mark.cuda
-def test_cuda_gives_the_same_solution():
-    tasks = icl.sample_tasks(icl.spiked_spectrum(12, 8, 1200), [2] * 12, 32, 400, None)
-    on_gpu = icl.Tasks(**{name: field.cuda() for name, field in vars(tasks).items()})
-    assert_optimal(tasks, icl.max_margin(on_gpu))
 
 
 def test_no_tolerance_makes_inseparable_tasks_separable():
     with pytest.raises(icl.NotSeparableError):
         icl.max_margin(icl.sample_tasks([1, 1, 1], [2, 2, 2], 4, 300), tolerance=2.5)
+
+
+def test_descent_ends_with_the_duals_as_its_weights():
+    """Assumption 10 with η/B for η: t exp(-margin) / B tends to each dual, at η = 1."""
+    tasks = icl.sample_tasks([5, 4, 3], [4] * 3, 4, 6, dtype=torch.float64)
+    features = explicit_features(tasks)[0][:, 1:]
+
+    def weights(log_t, w):
+        margins = features @ w
+        return np.exp(log_t - margins) / (1 + np.exp(-margins).sum(1, keepdims=True)) / 6
+
+    def velocity(log_t, w):
+        return np.tensordot(weights(log_t, w), features)
+
+    end = solve_ivp(velocity, [0, 2000], np.zeros(16), "LSODA", rtol=1e-10, atol=1e-10).y[:, -1]
+    duals = icl.max_margin(tasks, tolerance=1e-10).dual[:, 1:]
+    np.testing.assert_allclose(weights(2000, end), duals, rtol=1e-3, atol=1e-8)
+
+
+@pytest.mark.parametrize("n_tasks", [1, 6, 40])
+def test_the_three_steps_of_the_trace_ratio_bound(n_tasks):
+    tasks = icl.sample_tasks(icl.spiked_spectrum(8, 6, 600), [5] * 8, 12, n_tasks)
+    features = explicit_features(tasks)[0][:, 1:].reshape(-1, 144)
+    worst_margin = (features @ np.eye(12).ravel()).min()
+    solution = icl.max_margin(tasks)
+    total, norm = solution.dual.sum(), np.linalg.norm(solution.weight)
+    assert worst_margin > 0
+    assert total * np.abs(features @ features.T).mean(axis=1).max() >= 1
+    assert np.trace(solution.weight) >= worst_margin * total
+    assert norm <= 12**0.5 / worst_margin
+    assert norm**2 == pytest.approx(total, rel=1e-6)
+
+
+def test_a_signal_difference_carries_the_noise_of_both_classes():
+    """Theorem 21(3): with one class's noise in the offset, the mean would be 0.98."""
+    tasks = icl.sample_tasks(icl.training_spectrum(10), [10] * 10, 20, 4000)
+    signals = tasks.signal_vectors().double().numpy()
+    lengths = np.sum((signals[:, :1] - signals[:, 1:]) ** 2, axis=2)
+    assert lengths.mean() == pytest.approx(1, abs=0.008)

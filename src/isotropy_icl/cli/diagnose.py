@@ -3,6 +3,7 @@
 import re
 import textwrap
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -42,7 +43,9 @@ def diagnose(
     """Measure and predict in-context errors on your own embeddings, and say what would help."""
     from isotropy_icl import diagnosis
     from isotropy_icl._csv import to_csv
+    from isotropy_icl.diagnosis.files import warn_of_near_labels
     from isotropy_icl.diagnosis.report import advise, draw
+    from isotropy_icl.language.words import read_examples
 
     _check_outputs(file, csv, figure)
     if text and not model:
@@ -51,19 +54,27 @@ def diagnose(
         raise InputError("--columns names columns of numbers, but --model embeds a text.")
     given = read_counts(counts)
     named, everyone = isinstance(given, dict), list(range(len(given)))
-    if named and query_class not in (None, "all"):
-        raise InputError("Named counts report every class, so leave out --query-class.")
-    queried = None
-    if not named and query_class != "all":
-        queried = _whole_numbers("--query-class", query_class or "0")
+    places = query_class or ("all" if named else "0")
+    queried = None if places == "all" else _whole_numbers("--query-class", places)
+    measure = partial(
+        diagnosis.diagnose, counts=given, query_class=queried, seed=seed, preprocess=preprocess
+    )
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
         if model:
-            x, y = _embedded(file, model, given, queried, text, label, encoding, device)
+            rows = read_examples(file, text, label, encoding).drop_duplicates()
+            warn_of_near_labels(rows.label.tolist())
+            # A rehearsal on the rows' numbers refuses any mistake before the slow part.
+            tried = measure(rows.index.to_frame(), rows.label, n_tasks=min(n_tasks, len(given)))
+            rows = rows[rows.label.isin(tried.label)] if named else rows
+
+            from isotropy_icl.language.pretrained import embed  # importing it takes seconds
+
+            x, y = embed(rows.text.tolist(), model, device), rows.label.to_numpy()
         else:
-            chosen = [name.strip() for name in columns.split(",")] if columns else None
+            chosen = columns.split(",") if columns else None
             x, y = diagnosis.read_embeddings(file, label, encoding, chosen)
-    found = diagnosis.diagnose(x, y, given, queried, n_tasks, seed, preprocess=preprocess)
+    found = measure(x, y, n_tasks=n_tasks)
 
     title = f"Errors in {n_tasks:,} episodes of the {preprocess} data, with counts {counts} and "
     title += _queries(given, queried)
@@ -100,34 +111,6 @@ def read_counts(text: str) -> list[int] | dict[str, int]:
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f"--counts names {twice[0]!r} twice.")
     return dict(zip(names, map(int, parts[1::2]), strict=True))
-
-
-def _embedded(
-    file: Path,
-    model: str,
-    counts: Any,
-    queried: list[int] | None,
-    text: str | None,
-    label: str | None,
-    encoding: str | None,
-    device: str,
-) -> tuple[Any, Any]:
-    """The distinct texts of the classes in use. Too few are refused before the slow part."""
-    import numpy as np
-
-    from isotropy_icl.diagnosis.files import warn_of_near_labels
-    from isotropy_icl.diagnosis.rows import class_members, split_classes
-    from isotropy_icl.language.words import read_examples
-
-    table = read_examples(file, text, label, encoding).drop_duplicates()
-    warn_of_near_labels(table.label.tolist())
-    members = class_members(table.label, table.text.tolist())
-    _, used = split_classes(members, counts, queried, np.random.default_rng(0))
-    table = table[table.label.isin(used)]
-
-    from isotropy_icl.language.pretrained import embed
-
-    return embed(table.text.tolist(), model, device), table.label.tolist()
 
 
 def _check_outputs(source: Path, csv: Path | None, figure: Path | None) -> None:

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import NDArray
 
+from isotropy_icl._checks import without_tensors
 from isotropy_icl._project import user_path
 from isotropy_icl._tables import LABEL_HEADERS, as_labels, column_name, loosely, read_table, refuse
 from isotropy_icl.errors import InputError, unknown_name
@@ -81,16 +83,9 @@ def _read_arrays(path: Path, label: str | None, columns: list[str] | None) -> tu
 
 
 def _tensors(file: Any) -> dict[str, Any]:
-    import torch
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return (value.float() if value.dtype == torch.bfloat16 else value).detach().numpy()
-        return list(map(plain, value)) if isinstance(value, list | tuple) else value
-
     saved = torch.load(file, map_location="cpu", weights_only=True)
     named = saved.items() if isinstance(saved, dict) else zip("xy", saved, strict=False)
-    return {str(name): plain(value) for name, value in named}
+    return {str(name): without_tensors(value) for name, value in named}
 
 
 def _pick(

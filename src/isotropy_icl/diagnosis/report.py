@@ -7,19 +7,20 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from isotropy_icl.diagnosis.rows import PREPROCESSING, TooFewRows
+from isotropy_icl.diagnosis.rows import PREPROCESSING, TooFewRows, as_classes
 from isotropy_icl.diagnosis.table import RULES, Diagnosis, Trial
 from isotropy_icl.stats import Estimate
 
 
 def advise(x: Any, y: Any, counts: Any, queried: list[int], n_tasks: int, seed: int) -> list[str]:
     """Try each cure alone, from linear attention on the raw data, and then every combination."""
+    x, members = as_classes(x, y)
     sizes = np.array(list(counts.values()) if isinstance(counts, Mapping) else counts)
     majority = np.flatnonzero(sizes == sizes.max())
     asked = [*queried, *np.setdiff1d(majority, queried)]
 
     def measure(counts: Any, how: str) -> Estimate:  # [all queries or the majority's, rule]
-        trial = Trial(x, y, counts, asked, max(n_tasks, len(sizes) + len(asked)), seed, how)
+        trial = Trial(x, members, counts, asked, max(n_tasks, len(sizes) + len(asked)), seed, how)
         return Estimate.of([trial.errors(queried), trial.errors(majority)])
 
     def stated(errors: Estimate) -> str:

@@ -12,13 +12,7 @@ from scipy.sparse import csr_array
 from isotropy_icl._checks import Array, Numbers, as_query_classes, whole_number
 from isotropy_icl._devices import require_memory
 from isotropy_icl.diagnosis.gaussian import GaussianClasses
-from isotropy_icl.diagnosis.rows import (
-    Rows,
-    as_embeddings,
-    class_members,
-    preprocessed,
-    split_classes,
-)
+from isotropy_icl.diagnosis.rows import Members, Rows, as_classes, preprocessed, split_classes
 from isotropy_icl.errors import InputError
 from isotropy_icl.models.own_models import share
 from isotropy_icl.stats import Estimate
@@ -34,13 +28,12 @@ class Trial:
     """Episodes from half of each class's rows, preprocessed with the other half."""
 
     def __init__(
-        self, x: Any, y: Any, counts: Any, query_class: Any, n_tasks: int, seed: int, how: str
+        self, x: Rows, members: Members, counts: Any, asked: Any, n_tasks: int, seed: int, how: str
     ) -> None:
-        self.rng, x = np.random.default_rng(whole_number("seed", seed, 0)), as_embeddings(x)
-        members = class_members(y, [hash((row + 0).tobytes()) for row in x])  # -0 + 0 is 0
-        sizes, self.halves = split_classes(members, counts, query_class, self.rng)
+        self.rng = np.random.default_rng(whole_number("seed", seed, 0))
+        sizes, self.halves = split_classes(members, counts, asked, self.rng)
         named, places = isinstance(counts, Mapping), len(sizes)
-        queried = self.rng.permutation(as_query_classes(query_class, places))
+        queried = self.rng.permutation(as_query_classes(asked, places))
         n_tasks = whole_number("n_tasks", n_tasks, places if named else 1)
         require_memory(40 * n_tasks * int(sizes.sum() + places), f"Drawing {n_tasks=}")
         if named:
@@ -143,10 +136,10 @@ def diagnose(
     >>> found.tasks(100)
     Tasks(n_tasks=100, n_examples=19, n_classes=4, dim=64)
     """
-    x, named = as_embeddings(x), isinstance(counts, Mapping)
+    (x, members), named = as_classes(x, y), isinstance(counts, Mapping)
     if named and query_class is not None and not np.array_equal(query_class, 0):
         raise InputError("Named counts report every class, so leave out the query's class.")
-    trial = Trial(x, y, counts, None if named else query_class, n_tasks, seed, preprocess)
+    trial = Trial(x, members, counts, None if named else query_class, n_tasks, seed, preprocess)
     # These rows too must be new to their preprocessing, so the halves swap roles.
     ends = np.cumsum([len(fitted) for fitted, _ in trial.halves.values()])[:-1]
     classes = np.split(preprocessed(x, trial.fitted, trial.used, preprocess), ends)

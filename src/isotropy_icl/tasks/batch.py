@@ -1,17 +1,14 @@
 """A batch of in-context classification tasks, drawn by us or made from the reader's arrays."""
 
 import copy
-import reprlib
 from collections.abc import Callable
 from dataclasses import InitVar, dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from isotropy_icl._checks import Numbers, whole_number
-from isotropy_icl._devices import require_memory
+from isotropy_icl._checks import Numbers, real_array, refuse_entries, whole_number
 from isotropy_icl._torch import torch_defaults
 from isotropy_icl.errors import InputError
 
@@ -64,7 +61,8 @@ class Tasks:
             if "dim" in _AXES[name]:
                 parts[name] = _finite(name, part.to(device, torch.float64 if wide else torch.float))
             else:
-                parts[name] = _class_indices(name, part).to(device)
+                parts[name] = part.to(device, torch.int64)
+                refuse_entries(name, part, (part < 0) | (part != part.long()), "whole, from 0")
         n_classes = _class_count(parts, sizes.get("class"), n_classes)
         vars(self).update(parts)
         if centers is None:
@@ -100,13 +98,7 @@ class Tasks:
     @torch_defaults()
     def signal_vectors(self, dtype: torch.dtype | None = None) -> Tensor:
         r"""``[task, class, dim]``: :math:`\hat\mu_k`, each class's sum over the prompt length."""
-        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-            raise InputError(f"dtype must be a floating-point torch.dtype, not {dtype!r}.")
         n_tasks, n_examples, dim = self.inputs.shape
-        n_bytes = (
-            self.n_classes * (n_tasks * dim + n_examples) * (dtype or self.inputs.dtype).itemsize
-        )
-        require_memory(n_bytes, f"Summing the classes of {self!r}", self.inputs.device)
         signals = self.inputs.new_empty(n_tasks, self.n_classes, dim, dtype=dtype)
         classes = torch.arange(self.n_classes, device=self.labels.device)[:, None]
         block = max(1, BLOCK_NUMBERS // (n_examples * max(dim, self.n_classes)))
@@ -154,16 +146,7 @@ _AXES = {
 
 def _tensor(name: str, value: Numbers) -> Tensor:
     """A tensor is kept as it is, with its gradient. Anything else is copied."""
-    try:
-        tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
-    except (TypeError, ValueError, RuntimeError):
-        tensor = None
-    if tensor is None or tensor.is_complex() or tensor.layout != torch.strided:
-        raise InputError(
-            f"{name} must be an array of real numbers, [{', '.join(_AXES[name])}], "
-            f"not {reprlib.repr(value)}."
-        )
-    return tensor
+    return value if isinstance(value, Tensor) else torch.from_numpy(real_array(name, value).copy())
 
 
 def _sizes(parts: dict[str, Tensor]) -> dict[str, int]:
@@ -179,17 +162,9 @@ def _sizes(parts: dict[str, Tensor]) -> dict[str, int]:
 
 def _finite(name: str, part: Tensor) -> Tensor:
     # The extremes are NaN if any entry is, and finding them takes no memory.
-    if not (part.is_meta or torch.stack(part.detach().aminmax()).isfinite().all()):
-        _refuse(name, part, ~part.isfinite(), "no input may be NaN or infinite")
+    if not torch.stack(part.detach().aminmax()).isfinite().all():
+        refuse_entries(name, part, ~part.isfinite(), "finite")
     return part
-
-
-def _class_indices(name: str, part: Tensor) -> Tensor:
-    indices = part.long()
-    _refuse(
-        name, part, (indices < 0) | (indices.to(part.dtype) != part), "classes are 0, 1, 2, ..."
-    )
-    return indices
 
 
 def _class_count(parts: dict[str, Tensor], of_centers: int | None, given: int | None) -> int:
@@ -204,11 +179,5 @@ def _class_count(parts: dict[str, Tensor], of_centers: int | None, given: int | 
             )
         count = max(2, 1 + max(int(part.max()) for part in labels.values()))
     for name, part in labels.items():
-        _refuse(name, part, part >= count, f"the {count} classes count from 0 to {count - 1}")
+        refuse_entries(name, part, part >= count, f"from 0 to {count - 1}, for {count} classes")
     return count
-
-
-def _refuse(name: str, part: Tensor, bad: Tensor, rule: str) -> None:
-    if not bad.is_meta and bad.any():
-        index = [int(i) for i in np.unravel_index(int(bad.byte().argmax()), bad.shape)]
-        raise InputError(f"{name}{index} is {part[tuple(index)].item():g}, but {rule}.")

@@ -7,11 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from isotropy_icl._checks import Array
+from isotropy_icl._checks import Array, Indices
 from isotropy_icl._devices import require_memory
 from isotropy_icl.tasks.batch import Tasks
-
-Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,16 +2,8 @@
 
 import torch
 
-from isotropy_icl._checks import (
-    Numbers,
-    as_counts,
-    as_dim,
-    as_query_classes,
-    as_spectrum,
-    flag,
-    seeded_generator,
-    whole_number,
-)
+from isotropy_icl import _checks
+from isotropy_icl._checks import Numbers
 from isotropy_icl._devices import Device, require_memory, resolve_device
 from isotropy_icl._torch import torch_defaults
 from isotropy_icl.errors import InputError
@@ -50,17 +42,14 @@ def sample_tasks(
     >>> sample_tasks([3, 2, 1], counts=[2, 2, 0], dim=5, n_tasks=10)
     Tasks(n_tasks=10, n_examples=4, n_classes=3, dim=5)
     """
-    values = as_spectrum(spectrum)
-    n_classes = len(values)
-    sizes = as_counts(counts, n_classes)
-    dim = as_dim(dim, n_classes)
-    n_tasks = whole_number("n_tasks", n_tasks)
-    query_classes = as_query_classes(query_class, n_classes)
-    shuffle_classes = flag("shuffle_classes", shuffle_classes)
-    if dtype is not torch.float32 and dtype is not torch.float64:
+    values, sizes, dim = _checks.as_problem(spectrum, counts, dim)
+    n_classes, n_tasks = len(values), _checks.whole_number("n_tasks", n_tasks)
+    query_classes = _checks.as_query_classes(query_class, n_classes)
+    shuffle_classes = _checks.flag("shuffle_classes", shuffle_classes)
+    if dtype not in (torch.float32, torch.float64):
         raise InputError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
     device = resolve_device(device)
-    generator = seeded_generator(seed, device)
+    generator = _checks.seeded_generator(seed, device)
 
     n_examples = int(sizes.sum())
     task_numbers = (n_examples + n_classes + 1) * dim

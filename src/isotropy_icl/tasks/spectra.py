@@ -2,14 +2,7 @@
 
 import numpy as np
 
-from isotropy_icl._checks import (
-    Array,
-    Numbers,
-    finite_array,
-    real_number,
-    refuse_entries,
-    whole_number,
-)
+from isotropy_icl._checks import Array, Numbers, finite_array, real_number, whole_number
 from isotropy_icl.errors import InputError
 
 # Appendix J.1's training spectra, as squared singular values divided by d = 20.
@@ -29,9 +22,8 @@ def stable_rank(spectrum: Numbers) -> float:
         raise InputError(f"stable_rank takes a spectrum or a matrix, not shape {values.shape}.")
     if values.ndim == 2:
         values = np.linalg.svd(values, compute_uv=False).astype(np.float64)
-    refuse_entries("spectrum", values, values < 0, "non-negative")
-    if not values.any():
-        raise InputError("The spectrum is all 0. A stable rank needs a positive singular value.")
+    if values.min() < 0 or not values.any():
+        raise InputError(f"Singular values must be at least 0, and not all 0, but are {values}.")
     return float(np.sum((values / values.max()) ** 2))
 
 

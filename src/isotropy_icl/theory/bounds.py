@@ -1,4 +1,4 @@
-"""Theorems 5 and 6, and their assumptions.
+"""Bounds on the pairwise error: Theorems 5 and 6, their assumptions, and Cantelli's bound.
 
 The paper leaves every constant unnamed, so none has a default here.
 """
@@ -7,16 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from isotropy_icl._checks import (
-    Array,
-    Numbers,
-    as_dim,
-    as_spectrum,
-    finite_array,
-    real_number,
-    refuse_entries,
-    whole_number,
-)
+from isotropy_icl import _checks
+from isotropy_icl._checks import Array, Numbers, real_number, whole_array, whole_number
 from isotropy_icl.errors import InputError
 from isotropy_icl.tasks.spectra import stable_rank
 
@@ -38,8 +30,8 @@ def psi(query_count: Numbers, rival_count: Numbers) -> Array:
     >>> psi(3, [0, 4])
     array([1. , 0.6])
     """
-    own, rival = _whole("query_count", query_count, 0), _whole("rival_count", rival_count, 0)
-    return own / np.maximum(np.hypot(own, rival), 1)
+    own = whole_array("query_count", query_count, 0)
+    return own / np.maximum(np.hypot(own, whole_array("rival_count", rival_count, 0)), 1)
 
 
 def xi(dim: Numbers, n_tasks: Numbers, n_classes: int, delta: float, *, constant: float) -> Array:
@@ -48,7 +40,7 @@ def xi(dim: Numbers, n_tasks: Numbers, n_classes: int, delta: float, *, constant
     >>> float(xi(dim=4000, n_tasks=2, n_classes=3, delta=0.1, constant=1))
     2000.0
     """
-    dims, tasks = _whole("dim", dim, 1), _whole("n_tasks", n_tasks, 1)
+    dims, tasks = whole_array("dim", dim, 1), whole_array("n_tasks", n_tasks, 1)
     squared_log = _squared_log(tasks, whole_number("n_classes", n_classes, 2), delta)
     return real_number("constant", constant, above=True) * np.maximum(dims / tasks, squared_log)
 
@@ -68,7 +60,7 @@ def theorem5_bound(
     >>> theorem5_bound([8] * 4, count=[1, 100], dim=4096, xi=1, c=1, c_prime=1).round(3)
     array([2.226, 0.02 ])
     """
-    return _bound(spectrum, 1.0, np.sqrt(_whole("count", count, 1)), dim, xi, c, c_prime)
+    return _bound(spectrum, 1.0, np.sqrt(whole_array("count", count, 1)), dim, xi, c, c_prime)
 
 
 def theorem6_bound(
@@ -91,10 +83,9 @@ def theorem6_bound(
     array([0.021, 3.433])
     """
     imbalance = psi(query_count, rival_count)
-    own, rival = _whole("query_count", query_count, 0), _whole("rival_count", rival_count, 0)
-    return _bound(
-        spectrum, imbalance, own / np.sqrt(np.maximum(own + rival, 1)), dim, xi, c, c_prime
-    )
+    own, rival = (_checks.finite_array("count", each) for each in (query_count, rival_count))
+    root_count = own / np.sqrt(np.maximum(own + rival, 1))
+    return _bound(spectrum, imbalance, root_count, dim, xi, c, c_prime)
 
 
 def check_assumptions(
@@ -116,9 +107,9 @@ def check_assumptions(
     >>> checks[3], checks[4].holds
     (AssumptionCheck(holds=True, largest_constant=4.0), False)
     """
-    values = as_spectrum(spectrum)
+    values = _checks.as_spectrum(spectrum)
     n_classes = len(values)
-    dim = as_dim(dim, n_classes)
+    dim = _checks.as_dim(dim, n_classes)
     squared_log = _squared_log(whole_number("n_tasks", n_tasks), n_classes, delta)
     limits = {
         2: ("c_s", c_s, stable_rank(values) / n_classes),
@@ -143,10 +134,10 @@ def _bound(
     c: float,
     c_prime: float,
 ) -> Array:
-    values = as_spectrum(spectrum)
+    values = _checks.as_spectrum(spectrum)
     n_classes = len(values)
-    dims, penalty = _whole("dim", dim, n_classes), finite_array("xi", xi)
-    refuse_entries("xi", penalty, penalty <= 0, "positive")
+    dims, penalty = whole_array("dim", dim, n_classes), _checks.finite_array("xi", xi)
+    _checks.refuse_entries("xi", penalty, penalty <= 0, "positive")
     c, c_prime = real_number("c", c, above=True), real_number("c_prime", c_prime, above=True)
 
     rank = imbalance * stable_rank(values)
@@ -164,7 +155,71 @@ def _squared_log(n_tasks: Array | int, n_classes: int, delta: float) -> Array:
     return np.log((n_tasks * float(n_classes)) ** 2 / delta) ** 2
 
 
-def _whole(name: str, value: Numbers, low: int) -> Array:
-    array = finite_array(name, value)
-    refuse_entries(name, array, (array < low) | (array % 1 != 0), f"whole and at least {low}")
-    return array
+class MarginMoments(NamedTuple):
+    """The first two moments of the margin."""
+
+    mean: float
+    """The margin's expectation."""
+    variance: float
+    """The margin's variance."""
+
+    @property
+    def error_bound(self) -> float:
+        """Cantelli's bound on the pairwise error: variance / (variance + mean²).
+
+        It has no unknown constant. It is 1 when the mean is not positive.
+        """
+        return self.variance / (self.variance + self.mean**2) if self.mean > 0 else 1.0
+
+
+def _bilinear_variance(matrix: Array, norms_squared: float, overlap_squared: float) -> float:
+    """Variance of v₁ᵀVᵀAVv₂ for Haar V, given |v₁|²|v₂|² and ⟨v₁, v₂⟩²."""
+    d = len(matrix)
+    symmetric = np.sum(((matrix + matrix.T) / 2 - np.trace(matrix) / d * np.eye(d)) ** 2)
+    skew = np.sum(((matrix - matrix.T) / 2) ** 2)
+    from_symmetric = symmetric * (d * norms_squared + (d - 2) * overlap_squared) / (d + 2)
+    return float(from_symmetric + skew * (norms_squared - overlap_squared)) / (d * (d - 1))
+
+
+def margin_moments(
+    spectrum: Numbers,
+    counts: Numbers,
+    dim: int,
+    query_class: int = 0,
+    rival_class: int = 1,
+    weight: Numbers | None = None,
+) -> MarginMoments:
+    r"""Exact moments of :math:`T = (\hat\mu_{k^*} - \hat\mu_k)^\top W x` under Definition 1.
+
+    The rival class :math:`k` outscores the query's class :math:`k^*` when :math:`T < 0`. The
+    mean is :math:`\frac{\operatorname{Tr} W}{d} \frac{S_{k^*}}{M} \frac{\|\Lambda\|_F^2}{K}`.
+
+    >>> moments = margin_moments([4, 4], counts=[1, 1], dim=8)
+    >>> moments.mean, moments.variance, round(moments.error_bound, 3)
+    (8.0, 20.0, 0.238)
+    """
+    values, sizes, dim = _checks.as_problem(spectrum, counts, dim)
+    squares, n_classes = values**2, len(values)
+    query_class = whole_number("query_class", query_class, 0, n_classes - 1)
+    rival_class = whole_number("rival_class", rival_class, 0, n_classes - 1)
+    if rival_class == query_class:
+        raise InputError(f"rival_class must differ from query_class, but both are {query_class}.")
+
+    own, rival, length = float(sizes[query_class]), float(sizes[rival_class]), float(sizes.sum())
+    energy = squares.mean()  # a centre's expected squared length
+    unevenness = squares.var() / ((n_classes - 1) * (n_classes + 2))
+    count_norm, count_sum = own**2 + rival**2, own + rival
+    from_geometry = unevenness * (n_classes * rival**2 + 2 * (n_classes - 1) * own**2)
+
+    diagonal, weight_energy, from_rotation = 1.0, float(dim), 0.0
+    if weight is not None:
+        matrix = _checks.as_weight(weight, dim)
+        diagonal, weight_energy = np.trace(matrix) / dim, np.sum(matrix**2)
+        from_rotation = _bilinear_variance(
+            matrix,
+            count_norm * energy**2 + 2 * unevenness * (n_classes * own**2 - count_norm),
+            own**2 * energy**2 + from_geometry,
+        )
+    from_noise = weight_energy * ((count_norm + count_sum) * energy / dim + count_sum)
+    variance = diagonal**2 * from_geometry + from_rotation + from_noise
+    return MarginMoments(float(diagonal * own * energy / length), float(variance / length**2))

@@ -1,29 +1,29 @@
-"""How often linear attention misclassifies the query."""
+"""How often linear attention misclassifies the query, from logits drawn without a Haar matrix.
+
+Work in the basis of V's columns, and let u be the query class's row of U. The query is
+y = λ⊙u + noise, and VᵀWV sends it to some r. Class k's centre scores hₖ = uₖ·(λ⊙r), where the
+other rows uₖ are a uniformly random frame orthogonal to u. So the rivals' scores are a uniformly
+random direction times the part of λ⊙r that u leaves over. The noise in the examples adds an
+independent Gaussian of size |r| to each. Coordinates past the K-th matter only through their
+length, which is why the cost for W = I does not depend on d.
+
+Tensors are ``[coordinate, task]``, so that sums over the short axis vectorise.
+"""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
-from isotropy_icl._checks import (
-    Numbers,
-    as_counts,
-    as_dim,
-    as_query_classes,
-    as_spectrum,
-    as_weight,
-    flag,
-    real_number,
-    seeded_generator,
-    whole_number,
-)
+from isotropy_icl import _checks
+from isotropy_icl._checks import Numbers, flag, real_number, whole_number
 from isotropy_icl._devices import Device, resolve_device
 from isotropy_icl._torch import torch_defaults
 from isotropy_icl.stats import binomial_interval
-from isotropy_icl.theory.logits import LogitSampler
 
 # Numbers in one block of tasks: within the cache on a CPU, enough to fill a GPU.
 _BLOCK_NUMBERS = {"cpu": 2**17, "cuda": 2**24}
+_TINY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -78,29 +78,20 @@ def error_rate(
     >>> error.low < error.value < error.high < 0.05
     True
     """
-    values = as_spectrum(spectrum)
-    n_classes = len(values)
-    sizes = as_counts(counts, n_classes)
-    dim = as_dim(dim, n_classes)
-    query_classes = as_query_classes(query_class, n_classes)
-    matrix = None if weight is None else torch.from_numpy(as_weight(weight, dim))
-    n_tasks = whole_number("n_tasks", n_tasks)
-    seed = whole_number("seed", seed, 0)
-    device = resolve_device(device)
-    draw_logits = LogitSampler(
-        torch.from_numpy(values),
-        dim,
-        matrix,
-        real_number("noise", noise),
-        seeded_generator(seed, device),
-    )
+    values, sizes, dim = _checks.as_problem(spectrum, counts, dim)
+    n_classes, n_tasks = len(values), whole_number("n_tasks", n_tasks)
+    query_classes = _checks.as_query_classes(query_class, n_classes)
+    matrix = None if weight is None else torch.from_numpy(_checks.as_weight(weight, dim))
+    device, noise = resolve_device(device), real_number("noise", noise)
+    generator = _checks.seeded_generator(seed, device)
+    draw_logits = _LogitSampler(torch.from_numpy(values), dim, matrix, noise, generator)
 
     divisor = np.maximum(sizes, 1) if flag("normalize_counts", normalize_counts) else sizes.max()
     gain = torch.tensor(sizes / divisor, dtype=torch.float32, device=device)
     spread = torch.tensor(np.sqrt(sizes) / divisor, dtype=torch.float32, device=device)
     block = max(64, _BLOCK_NUMBERS[device.type] // (n_classes if matrix is None else dim))
     shares = np.full(len(query_classes), 1 / len(query_classes))
-    n_queries = np.random.default_rng(seed).multinomial(n_tasks, shares).tolist()
+    n_queries = np.random.default_rng(int(seed)).multinomial(n_tasks, shares).tolist()
 
     outscores = torch.zeros(n_classes, dtype=torch.int64, device=device)
     wins = torch.zeros_like(outscores)
@@ -110,7 +101,8 @@ def error_rate(
             logits = draw_logits(min(block, n_own - start), gain[order], spread[order])
             beats = logits > logits[0]
             outscores[order] += beats.sum(dim=1)
-            wins[order] += _count_winners(logits[:, beats.any(dim=0)])
+            winners = logits[:, beats.any(dim=0)].max(dim=0).indices
+            wins[order] += torch.bincount(winners, minlength=n_classes)
 
     total = _rates([int(wins.sum())], n_tasks)[0]
     return ErrorRate(
@@ -120,11 +112,102 @@ def error_rate(
     )
 
 
-def _count_winners(logits: torch.Tensor) -> torch.Tensor:
-    return torch.bincount(logits.max(dim=0).indices, minlength=len(logits))
-
-
 def _rates(hits: list[int], n_tasks: int) -> tuple[Rate, ...]:
     low, high = binomial_interval(hits, n_tasks)
     ends = zip(hits, low.tolist(), high.tolist(), strict=True)
     return tuple(Rate(seen / n_tasks, lower, upper, n_tasks) for seen, lower, upper in ends)
+
+
+class _LogitSampler:
+    """Draws logits up to a positive factor, with the query's class first."""
+
+    def __init__(
+        self,
+        spectrum: torch.Tensor,
+        dim: int,
+        weight: torch.Tensor | None,
+        noise: float,
+        generator: torch.Generator,
+    ) -> None:
+        # Scaling changes no prediction, and keeps float32 far from overflow.
+        scale = max(float(spectrum.max()), noise) or 1.0
+        self.spectrum = (spectrum / scale).float().to(generator.device)[:, None]
+        self.noise = noise / scale
+        # The isotropic parts of Λ² and W give rivals nothing. They are kept apart, since the
+        # rounding error of cancelling them would be multiplied by a rival's count.
+        squares = (spectrum / scale) ** 2
+        self.floor = float(squares.min())
+        self.excess = (squares - self.floor).to(self.spectrum)[:, None]
+        self.traceless = None
+        if weight is not None:
+            weight = weight / (float(weight.abs().max()) or 1.0)
+            self.diagonal = float(weight.diagonal().mean())
+            weight.diagonal().sub_(self.diagonal)
+            self.traceless = weight.to(self.spectrum)
+        self.n_classes, self.dim, self.generator = len(spectrum), dim, generator
+
+    def __call__(self, n: int, gain: torch.Tensor, spread: torch.Tensor) -> torch.Tensor:
+        """``[class, task]``, when class k's signal vector is ``gain[k]·μₖ + spread[k]·noise``."""
+        u = self._direction(self.n_classes, n)
+        rest = self._normal(self.n_classes, n).mul_(self.noise)
+        y = torch.addcmul(rest, self.spectrum, u)
+        tail_squared = self._chi_squared(self.dim - self.n_classes, n) * self.noise**2
+        length = (_dot(y, y) + tail_squared).sqrt()
+        p = rest.mul_(self.spectrum).addcmul_(self.excess, u)
+        shared: torch.Tensor | float = self.floor
+        if self.traceless is not None:
+            along, sideways, length = self._apply_weight(self.traceless, y, tail_squared, length)
+            p, shared = p.mul_(along).addcmul_(self.spectrum, sideways), along * shared
+
+        own = _dot(u, p)  # λ⊙r is p + shared·u
+        leftover = p.addcmul_(u, own, value=-1)
+        own += shared
+        rivals = self._direction(self.n_classes - 1, n).mul_(_dot(leftover, leftover).sqrt())
+        scores = torch.cat([own[None], rivals]).mul_(gain[:, None])
+        # The floor breaks exact ties, as between two empty classes, uniformly at random.
+        jitter = torch.outer(spread * self.noise, length).clamp_(min=_TINY)
+        return scores.addcmul_(jitter, self._normal(self.n_classes, n))
+
+    def _apply_weight(
+        self, weight: torch.Tensor, y: torch.Tensor, tail_squared: torch.Tensor, size: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """r = VᵀWVy as a multiple of y, the first K coordinates of the rest, and its length."""
+        n = len(size)
+        e = self._direction(self.dim, n)  # where V sends y's direction
+        image = weight @ e
+        along = _dot(e, image)
+        image.addcmul_(e, along, value=-1)
+        along, across = along + self.diagonal, _dot(image, image).sqrt()
+
+        # What W turns away from y points in a uniformly random direction orthogonal to y.
+        axis = torch.cat([y, tail_squared.sqrt()[None]])[: self.dim] / size.clamp(min=_TINY)
+        normal = self._normal(len(axis), n)
+        normal.addcmul_(axis, _dot(axis, normal), value=-1)
+        norm = (_dot(normal, normal) + self._chi_squared(self.dim - len(axis), n)).sqrt()
+        sideways = normal[: self.n_classes] * (size * across / norm.clamp(min=_TINY))
+        return along, sideways, size * torch.hypot(along, across)
+
+    def _normal(self, rows: int, n: int) -> torch.Tensor:
+        return self.spectrum.new_empty(rows, n).normal_(generator=self.generator)
+
+    def _direction(self, rows: int, n: int) -> torch.Tensor:
+        normal = self._normal(rows, n)
+        return normal.mul_(_dot(normal, normal).clamp_(min=_TINY).rsqrt_())
+
+    def _chi_squared(self, degrees: int, n: int) -> torch.Tensor:
+        if degrees == 0:
+            return self.spectrum.new_zeros(n)
+        # torch.distributions takes no generator, so the device's own stands in for ours.
+        device = self.spectrum.device
+        gpus = [device.index] if device.type == "cuda" else []
+        usual = torch.cuda.default_generators[device.index] if gpus else torch.default_generator
+        with torch.random.fork_rng(gpus):
+            usual.set_state(self.generator.get_state())
+            shape = self.spectrum.new_full((n,), degrees / 2)
+            drawn = torch.distributions.Gamma(shape, 0.5, validate_args=False).sample()
+            self.generator.set_state(usual.get_state())
+        return drawn
+
+
+def _dot(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return (a * b).sum(dim=0)

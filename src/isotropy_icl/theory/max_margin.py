@@ -12,7 +12,7 @@ import torch
 from isotropy_icl._checks import Array, real_number, whole_number
 from isotropy_icl._devices import require_memory
 from isotropy_icl._torch import torch_defaults
-from isotropy_icl.errors import InputError, NotConvergedError, NotSeparableError
+from isotropy_icl.errors import NotConvergedError, NotSeparableError
 from isotropy_icl.tasks.batch import Tasks, as_tasks
 
 # With features and W of norm 1, a margin below this cannot be told from none in float64.
@@ -151,8 +151,6 @@ def _unit_constraints(tasks: Tasks) -> tuple[Constraints, torch.Tensor]:
     differences = signals.neg_().add_(own[:, None])
     lengths, query_lengths = differences.norm(dim=2), query.norm(dim=1, keepdim=True)
     norms = lengths * query_lengths
-    if not norms.isfinite().all():
-        raise InputError("tasks hold NaN or infinite inputs, but every input must be finite.")
     tied = (norms == 0).sum(dim=1) > 1
     if tied.any():
         raise NotSeparableError(
