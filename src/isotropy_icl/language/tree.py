@@ -113,7 +113,7 @@ class Runner:
         rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
         is_long = rope.get("rope_type") == "longrope"
         self._switch = rope["original_max_position_embeddings"] if is_long else math.inf
-        self._packed_length = 0
+        self._packed_length: float = 0
         if config.model_type in PACKABLE:
             # Past these lengths, masks or rotary frequencies depend on the prompt as a whole.
             window = getattr(config, "sliding_window", None) or math.inf
