@@ -140,8 +140,8 @@ def if_comparable(evidence):
 #
 # > **Table 3.** The gap has a weak but significant negative correlation with stable rank.
 #
-# We fit a line to each. From here on we use the last pattern, where the paper's trends are
-# strongest.
+# We fit a line to each. We judge only the last pattern, where the paper's trends are strongest, and
+# we chose that after seeing our data.
 
 # %%
 SIGN = {"accuracy": 1, "gap": -1}  # of each slope, by the theory
@@ -216,7 +216,7 @@ judge_table(3, "gap", at_most, "In the paper's models, the gap falls as stable r
 #
 # ## How steep a trend should we expect?
 #
-# A test that finds nothing means little until it has found something. So we add a *positive
+# Finding no trend means little unless the test could have found one. So we add a *positive
 # control*: the theory's own classifier, linear attention with $W = I$, in the model's place. It gets
 # the model's centres, subsets and patterns, and each word becomes its class's centre plus Gaussian
 # noise. Any trend that it shows comes from geometry alone. We set the noise so that its balanced
@@ -256,8 +256,8 @@ def attention(centres, pattern, noise, n_draws, seed):
 
 
 # %% [markdown]
-# A test's *power* is its chance of finding a slope that is really there. We compute it for the
-# paper's test, at the 5% level, from the scatter in each model's own results.
+# The paper's test asks whether a slope differs from zero, at the 5% level. Its *power* is its chance of
+# finding a slope that is really there. We compute that from the scatter in each model's own results.
 
 
 # %%
@@ -301,7 +301,7 @@ panels[0].legend(loc="upper center", ncols=2, columnspacing=0.8, handletextpad=0
 chapter.figure(
     figure,
     "slopes",
-    caption="Slopes on stable rank, with 95% intervals. The control has "
+    caption="Slopes on stable rank, with 95% intervals. Linear attention, the control, has "
     f"{n_draws:,} prompts for each model and pattern. The grey band spans the slopes that the paper "
     "reports for its own three models.",
     alt="The slopes of accuracy and of the gap, for each language model and for its control.",
@@ -311,7 +311,7 @@ cells = powers.pivot(index="model", columns="outcome").loc[models]
 cells.columns = [f"{outcome} ({whose})" for whose, outcome in cells]
 chapter.table(
     cells.sort_index(axis=1).reset_index(),
-    "Power if the true slope were the control's (good to about 0.2), or the mean of the paper's. "
+    "The power to find the control's slope (uncertain by about 0.2), or the paper's mean slope. "
     "Where it is low, finding nothing says little.",
     number_format=".2f",
 )
@@ -327,8 +327,8 @@ def judge_trend(name, outcome, compare, statement):
     measured = Estimate.read(slopes, "slope", outcome=outcome)
     check = compare(measured, 0, f"the slope of the {outcome}") if comparable else None
     evidence = (
-        f"Over {sample}, the paper's test finds this trend in {finding(slopes, 1)}, the opposite in "
-        f"{finding(slopes, -1)}, and this trend in the control of {finding(controls, 1)}."
+        f"Over {sample}, the paper's test finds this trend in {finding(slopes, 1)}, and its opposite "
+        f"in {finding(slopes, -1)}. The control has the trend for {finding(controls, 1)}."
     )
     chapter.claim(name, "This book", statement, check=check, evidence=if_comparable(evidence))
 
@@ -393,7 +393,7 @@ chapter.claim(
 #
 # Linear attention is repaired by [averaging](theorem_6.ipynb), but a language model has no sum that
 # we can divide. We can, however, measure which labels a context favours. Ask it a query with no
-# content, `N/A`, and call the answer its *prior*. Then choose the label with the largest ratio
+# content, `N/A`, and call the labels' probabilities its *prior*. Then choose the label with the largest ratio
 #
 # $$\frac{P(\text{label} \mid \text{context},\ \text{query})}{P(\text{label} \mid \text{context},\ \texttt{N/A})}.$$
 #
@@ -434,7 +434,7 @@ helps = at_least(gained, 0, f"the gain under pattern {last}")
 chapter.claim(
     "prior-correction",
     "This book",
-    "Calibration helps the small classes of very imbalanced prompts, but harms balanced prompts.",
+    "In our language models, contextual calibration helps small classes under strong imbalance, but harms balanced prompts.",
     check=helps & at_most(harmed, 0, "the gain under pattern 1") if comparable else None,
     evidence=if_comparable(f"We compared the same prompts with and without it, over {sample}."),
 )
@@ -448,7 +448,7 @@ if comparable:
 
 # %% [markdown]
 # Only small classes are asked about, so *any* push away from the frequent labels looks good here.
-# What calibration costs the large classes was not measured.
+# What calibration costs the large classes was not measured. We added the harm to the card after seeing it.
 #
 # **If you write few-shot prompts,** the book's recorded runs suggest three things to try. They come
 # from small models sorting single words, so check them on your own task.
@@ -461,11 +461,10 @@ if comparable:
 # ## Do larger models lose less?
 #
 # > **Appendix I.1.** Earlier work finds that larger models resist majority-label bias better. Their
-# > class centres may have a higher stable rank, which would explain it.
+# > class centres may have a higher stable rank, which is a possible explanation.
 #
 # The three sizes of SmolLM2 share a tokeniser, and so make a fair series. A weak model has little
-# accuracy to lose, so we compare the [retained share](theorem_6.ipynb): accuracy under the last
-# pattern over that under the first.
+# accuracy to lose, so we compare the [retained share](theorem_6.ipynb) under the last pattern.
 
 
 # %%
@@ -496,7 +495,7 @@ ordered, n_all = comparable and len(series) > 1, len(run.records[0].inputs)
 chapter.claim(
     "larger-lose-less",
     "This book",
-    "On these classes, a larger SmolLM2 retains more of its accuracy under imbalance.",
+    "On one pool of classes, a larger SmolLM2 retains more of its accuracy under imbalance.",
     check=rises(Estimate.read(by_size, "retained"), "the retained share") if ordered else None,
     evidence=if_comparable(f"{plural(len(series), 'size')} ran, all on the same {n_all} classes."),
 )

@@ -52,8 +52,8 @@ warnings.filterwarnings("ignore", "IProgress not found")  # transformers, in a k
 # $$e(x) = \bar e + \ell\,\frac{Qx}{\sqrt{F/K + d}}.$$
 #
 # Here $\bar e$ is the mean of the model's token embeddings, and the length $\ell$ is their typical
-# distance from it. The columns of $Q$ are random and orthonormal, so angles and the stable rank are
-# kept. Everything else is real tokens, and the labels are letters dealt at random:
+# distance from it. The root is $x$'s typical length. The columns of $Q$ are random and orthonormal, so
+# angles and the stable rank are kept. The rest is real tokens, with random letters as labels:
 #
 # ```text
 # [vector] -> B
@@ -116,13 +116,13 @@ span = f"from stable rank {ranks[0]:g} to {ranks[-1]:g}"
 # %% [markdown]
 # ## Does stable rank raise accuracy?
 #
-# [Theorem 5](theorem_5.ipynb) bounds the error on balanced prompts, and its bound falls as the stable
-# rank rises. So we raise the stable rank of a spiked spectrum, and keep its energy fixed. Linear
+# The error bound of [Theorem 5](theorem_5.ipynb) falls as the stable rank rises. So we raise the
+# stable rank of a spiked spectrum, and keep its energy fixed. Linear
 # attention with $W = I$ gets the very same tasks.
 #
-# Each context keeps its rotations, noise, order and letters at every rank. Subtracting context by
-# context therefore removes much of the luck. As a control, we shuffle the ranks within each context,
-# which should leave no gain.
+# Each context keeps its rotations, noise, order and letters at every rank, so comparing within a
+# context removes much of the luck. We judge the two end ranks and not every step, a choice made after
+# seeing the curves. As a control, we shuffle the ranks within each context.
 
 
 # %%
@@ -169,7 +169,7 @@ def gains_are_positive(column):
 chapter.claim(
     "rank-causes-accuracy",
     "This book",
-    "Planting the highest stable rank instead of the lowest raises every language model's accuracy.",
+    "Each language model tried is more accurate at the highest planted stable rank than the lowest.",
     check=gains_are_positive("gain") if even_first else None,
     evidence=f"We went {span}, with {sample}.",
     control=("the ranks shuffled within each context", gains_are_positive("shuffled")),
@@ -181,7 +181,7 @@ dips = [
     if (step := Estimate.mean(outcomes(name, high) - outcomes(name, low))).value < 0
 ]
 if dips:
-    chapter.say(f"Not every step is a gain. With a 95% interval, the accuracy of {listed(dips)}.")
+    chapter.say(f"Not every step is a gain. The accuracy of {listed(dips)} (95% interval).")
 
 # %% [markdown]
 # ## Is stable rank all that matters?
@@ -227,27 +227,28 @@ if with_flat:
 check, evidence = None, "This run has no flat spectrum with the stable rank of a spiked one."
 if len(leads):
     check = at_least(Estimate.read(leads, "lead"), 0, "the spiked spectrum's lead")
-    evidence = f"We compared them at stable rank {shared_ranks[0]:g}, with {sample}."
+    evidence = f"Both spectra had stable rank {shared_ranks[0]:g}, with {sample}."
 chapter.claim(
     "shape-matters-to-models",
     "This book",
-    "At equal stable rank, language models find a flat spectrum harder than a spiked one.",
+    "At equal, low stable rank, the language models tried find flat spectra harder than spiked ones.",
     check=check,
     evidence=evidence,
 )
 if check is not None and check.passed:
+    same_models = gains[gains["classifier"].isin(with_flat)]
     chapter.say(
-        f"So **geometry is a cause** of accuracy, and stable rank does not capture all of it. Shape "
-        f"alone moves accuracy by about {leads['lead'].mean():.2f}, where going {span} moves the "
-        f"models' mean by {gains['gain'].mean():.2f}."
+        f"So **geometry is a cause** of accuracy, and stable rank does not capture all of it. Here "
+        f"shape alone moves accuracy by about {leads['lead'].mean():.2f}, where going {span} moves "
+        f"the same models by {same_models['gain'].mean():.2f}."
     )
 
 # %% [markdown]
 # ## Does stable rank soften imbalance?
 #
 # [Theorem 6](theorem_6.ipynb) suggests that imbalance hurts the small classes, and that a high stable
-# rank is a buffer. As there, we compare the last pattern with the first by both the gap and the
-# retained share. Changes in these are noisy, so we judge the buffer on the mean of the models.
+# rank is a buffer. As there, we compare the last pattern with the first by the gap, and by the
+# retained share, which we chose after seeing the gap. Both are noisy, so we judge the models' mean.
 
 # %%
 groups = {name: [name] for name in models} | {"mean of the models": models}
@@ -296,7 +297,7 @@ gaps = [imbalance(name, ranks[-1])["gap"] for name in models]
 chapter.claim(
     "imbalance-causes-errors",
     "This book",
-    "Even at the highest planted stable rank, imbalance lowers each model's accuracy on small classes.",
+    "Even at the highest planted stable rank, imbalance lowers each language model's accuracy on small classes.",
     check=at_least(gaps, 0, "the gap") if comparable else None,
     evidence=f"We used {sample}.",
 )
@@ -304,7 +305,7 @@ keeping = at_least(top["retained_change"], 0, "the rise in the retained share")
 chapter.claim(
     "rank-raises-retained-share",
     "This book",
-    "A higher planted stable rank raises the share of accuracy that models retain under imbalance.",
+    "Under imbalance, language models on average retain a larger share of accuracy at high planted rank.",
     check=keeping if comparable else None,
     evidence=f"We followed the mean of {plural(len(models), 'model')} {span}.",
 )
@@ -319,8 +320,8 @@ if comparable and np.isfinite(top["gap_change"].stderr):
 # ## What this does not show
 #
 # Planted vectors tell us what geometry *can* do to a model. They do not tell us how much it explains
-# for real words, whose labels mean something. They also lie in a random subspace, where a model's
-# own features do not. And the length $\ell$ is our choice, so these results do not rank the models.
+# for real words, whose labels mean something. They also lie in a random subspace, unlike a model's
+# own features. And the length $\ell$ is our choice, so these results do not rank the models.
 #
 # ## Exercises
 #
@@ -333,7 +334,7 @@ worth = Estimate.mean(outcomes(models, end) - outcomes(models, start))
 whole = Estimate.mean(outcomes(models, ranks[-1]) - outcomes(models, ranks[0]))
 chapter.solution(
     f"From stable rank {start:g} to {end:g}, the models' mean accuracy changes by {worth:.3f}. "
-    f"The whole range gives {whole:.3f}. A study of words sees only the former."
+    f"The whole range gives {whole:.3f}. Sets of words span only the first range."
 )
 
 # %% [markdown]

@@ -9,10 +9,10 @@
 # %% [markdown]
 # # Real embeddings
 #
-# The paper's tasks have class centres in random directions, and round Gaussian noise. Real
-# embeddings have neither. **Does the theory survive real data?** The paper claims nothing about
-# this, so the verdicts here are the book's own. To add [your embeddings](../manual/own-embeddings.md)
-# to every figure, set `data`.
+# The paper's tasks have class centres in random directions, and Gaussian noise that is *round*: equally
+# strong in every direction. Real embeddings have neither. **Does the theory survive real data?**
+# The paper claims nothing about this, so the verdicts here are the book's own. To add
+# [your embeddings](../manual/own-embeddings.md) to every figure, set `data`.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -60,10 +60,12 @@ chapter = Chapter(
 # | `count_normalized` | $\bar x_k^\top x$ |
 # | `nearest_mean` | $-\lVert \bar x_k - x \rVert^2$ |
 #
-# The other half centres those prompts, and makes two predictions. `isotropic` is the paper's
-# Definition 1, with the centres' spectrum and round noise. `predicted` keeps the centres as they
-# are, and gives each class Gaussian noise with its own covariance. We try both on random subsets
-# of the classes, with queries from the rarer ones.
+# We subtract the other half's mean from every row, which is *centring*, and fit two predictions to that
+# half. `isotropic` is Definition 1, with the centres' spectrum and round noise. `predicted` keeps the
+# centres as they are, and gives each class Gaussian noise with its own covariance. We try both on random
+# subsets of the classes, with queries from the rarer ones. A prediction's *miss* is its distance from the
+# measured error. We chose `predicted` among about ten variants, partly on these data, and set the card's bar
+# knowing the misses, so expect larger ones elsewhere.
 
 # %%
 datasets = {
@@ -133,9 +135,9 @@ ours, papers = (
 chapter.claim(
     "covariance-predicts",
     "This book",
-    "On real embeddings, each class's centre and covariance predict the error to 0.05 on average.",
+    "On real embeddings, each class's centre and covariance predict the error to within 0.05 on average.",
     check=at_most(ours, 0.05, "the mean miss"),
-    control=("the paper's model", at_most(papers, 0.05, "the mean miss")),
+    control=("Definition 1", at_most(papers, 0.05, "the mean miss")),
     evidence=f"Each subset and pattern had {n_tasks:,} prompts.",
 )
 
@@ -147,18 +149,21 @@ def by_name(values, spec=".2f"):
 by_case = misses.groupby([subsets.dataset, subsets.rule, subsets.counts]).mean()
 lost = (by_case.isotropic < by_case.predicted).groupby("dataset").sum()[list(datasets)]
 chapter.say(
-    f"""The mean miss is {by_name(ours, ".3f")}. For the paper's model it is
-    {by_name(papers, ".3f")}. An average is no guarantee: of the figure's {cases.case.nunique()} rows, the
-    paper's model misses by less in {by_name(lost.tolist(), "d")}, and our largest single miss is
+    f"""The mean miss is {by_name(ours, ".3f")}. For Definition 1 it is
+    {by_name(papers, ".3f")}. An average is no guarantee: of the figure's {cases.case.nunique()} rows,
+    Definition 1 misses by less in {by_name(lost.tolist(), "d")}, and our largest single miss is
     {misses.predicted.max():.2f}."""
 )
 
 # %% [markdown]
+# In many dimensions, the nearest mean can be the worst rule for a rare class. A mean of few examples
+# keeps more noise, and so lies farther from every query.
+#
 # ## Which assumption breaks?
 #
 # Definition 1 gives every class the same noise, makes that noise round, and mixes the centres at
 # random. We impose these assumptions one on top of another. For the first two, we keep the real
-# class means and replace what is left of each row.
+# class means and replace each row's difference from its mean.
 
 
 # %%
@@ -191,7 +196,7 @@ figure.legend(loc="outside upper center", ncols=3)
 chapter.figure(
     figure,
     "assumptions",
-    caption=f"""From the real data to the paper's model, with counts {patterns[0]} and 95%
+    caption=f"""From the real data to Definition 1, with counts {patterns[0]} and 95%
     intervals. The last step is simulated from the fitted spectrum.""",
     alt="Error as three assumptions are imposed in turn, for each data set.",
     data=ladder,
@@ -201,14 +206,14 @@ chapter.figure(
 chapter.claim(
     "round-noise-flatters",
     "This book",
-    "Round noise of the same total variance gives linear attention fewer errors than real noise.",
+    "On real embeddings, making the noise round at equal total variance lowers linear attention's error.",
     check=at_least(rungs[:, 0] - rungs[:, 2], 0, "the fall in error"),
     evidence=f"Each point had {5 * n_tasks:,} prompts.",
 )
 chapter.say(
     f"""Mixing the centres then changes the error by {by_name(rungs[:, 3] - rungs[:, 2], "+.2f")}.
-    These prompts draw on all the classes. In the first figure each subset was centred alone, which
-    sets one singular value to zero and makes the paper's model harder."""
+    Here all the classes are centred together. In the first figure each subset was centred alone, which
+    sets one singular value to zero, so Definition 1 can predict more errors there."""
 )
 
 # %% [markdown]
@@ -262,7 +267,7 @@ gains = [errors[:, 0, before] - errors[:, 0, after] for before in (0, 1) for aft
 chapter.claim(
     "averaging-and-centring",
     "This book",
-    "On raw, imbalanced embeddings, averaging and centring each help more than twice the examples.",
+    "On raw, imbalanced embeddings, averaging and centring each help linear attention more than doubling the examples.",
     check=every(at_least(gain, 0, "the fall in error") for gain in gains),
     evidence=f"Each point had {n_tasks:,} prompts.",
 )
@@ -290,8 +295,8 @@ def crowding(x, y):
     noise = (rest - rest.groupby(y[~first]).transform("mean")).to_numpy()
     deltas = means[1:] - means[:-1]
     deltas /= np.linalg.norm(deltas, axis=1, keepdims=True)
-    return (noise @ deltas.T).var() / noise.var()
+    return Estimate.mean((noise @ deltas.T).var(axis=0) / noise.var())
 
 
 ratios = [crowding(x, y) for x, y in datasets.values()]
-chapter.solution(f"Over successive pairs of classes, the ratio is {by_name(ratios, '.1f')}.")
+chapter.solution(f"It is {by_name(ratios, '.1f')}, with 95% intervals over successive class pairs.")

@@ -95,7 +95,8 @@ patterns = {
 }
 chapter.table(
     pd.DataFrame(patterns).rename(lambda row: row + 1).reset_index(names="pattern"),
-    "The examples in each class. The paper queries the smaller classes, where imbalance should hurt.",
+    "The examples in each class. Queries come from the smallest classes, where imbalance should hurt: "
+    f"{listed(f'{unit.minority_classes} of {K}' for K, unit in units.items())}.",
 )
 
 # %% [markdown]
@@ -142,13 +143,15 @@ chapter.figure(
 
 # %% [markdown]
 # Where a band is wide, training has found different solutions from different seeds. More test tasks
-# cannot narrow it, so **the seed is the unit** of every verdict here.
+# cannot narrow it, so every verdict here counts **each seed as one observation**.
 #
 # Within each run we measure the *gain* in accuracy from the lowest stable rank to the highest,
-# averaged over the patterns. We also measure the *loss* from the first pattern to the last, averaged
-# over the stable ranks. A model's trend is decided if the mean over its seeds is clearly above zero,
-# and fails if any one step clearly goes the wrong way. With few seeds it can stay open although every
-# run agrees.
+# averaged over the patterns. We also measure the *drop* from the first pattern to the last, averaged
+# over the stable ranks. A model's trend is *decided* if the mean over its seeds is clearly above zero,
+# *fails* if any one step clearly goes the wrong way, and is otherwise *open*. We settled on this test
+# after seeing three seeds of the deeper models. With three seeds, a 99.9% interval reaches 32 standard
+# errors to each side. So a trend can stay open although every run agrees, and that is no evidence
+# against the paper.
 
 
 # %%
@@ -156,7 +159,7 @@ def trends(table, in_order=True):
     rows = []
     for (K, layers), runs in table.groupby(MODEL):
         row = {"K": K, "layers": layers, "seeds": runs.seed.nunique()}
-        for name, along, sign in [("gain", "stable_rank", 1), ("loss", "pattern", -1)]:
+        for name, along, sign in [("gain", "stable_rank", 1), ("drop", "pattern", -1)]:
             curves = sign * runs.pivot_table("accuracy", "seed", along).to_numpy(float)
             what = f"the {name} for K = {K} with {plural(layers, 'layer')}"
             change = Estimate.mean(curves[:, -1] - curves[:, 0])
@@ -171,7 +174,7 @@ def trends(table, in_order=True):
 
 def figure_1(table, in_order=True):
     rows = trends(table, in_order)
-    return every(row[name] for row in rows for name in ("gain_check", "loss_check"))
+    return every(row[name] for row in rows for name in ("gain_check", "drop_check"))
 
 
 # The control: each run's accuracies, dealt out at random to its test points.
@@ -183,10 +186,10 @@ shuffled = tests.assign(accuracy=by_run.transform(random.permutation))
 state = {True: "decided", None: "open", False: "fails"}
 decided = [
     {name: row[name] for name in ("K", "layers", "seeds")}
-    | {n: f"{row[n]:.2f}, {state[row[f'{n}_check'].passed]}" for n in ("gain", "loss")}
+    | {n: f"{row[n]:.2f}, {state[row[f'{n}_check'].passed]}" for n in ("gain", "drop")}
     for row in trends(tests)
 ]
-agreeing = {n: sum(row[f"{n}_runs"] for row in trends(tests)) for n in ("gain", "loss")}
+agreeing = {n: sum(row[f"{n}_runs"] for row in trends(tests)) for n in ("gain", "drop")}
 chapter.table(pd.DataFrame(decided), "The mean changes, and what the seeds decide at 99.9%.")
 chapter.claim(
     "figure-1",
@@ -194,7 +197,7 @@ chapter.claim(
     "Trained softmax transformers gain accuracy with stable rank, and lose it with label imbalance.",
     check=figure_1(tests) if len(tests) else None,
     evidence=f"Of {plural(len(softmax.records), 'run')}, {agreeing['gain']} show a gain and "
-    f"{agreeing['loss']} a loss.",
+    f"{agreeing['drop']} a drop.",
     correction=(
         "The trends hold from end to end, but not at every step.",
         figure_1(tests, in_order=False),
@@ -210,7 +213,8 @@ chapter.claim(
 # *nearest mean* is not trained at all: it averages each class's examples, and picks the average closest
 # to the query. Where it is right and a model is wrong, the prompt did hold the answer.
 #
-# To be generous to the transformers, we compare each reference with the best depth of each seed.
+# The paper makes no such comparison. For each seed, we set a reference against the most accurate depth
+# on record for that seed. The *lead* is their difference in accuracy, averaged over all patterns and ranks.
 
 # %%
 references = at_first_energy(linear.table)  # these runs also scored the nearest mean
@@ -260,10 +264,10 @@ n_pairs = len(tests[SEED].drop_duplicates().merge(references[SEED].drop_duplicat
 chapter.claim(
     "nearest-mean",
     "This book",
-    "The untrained nearest mean is more accurate than the trained transformers on appendix J.1's tests.",
+    "Averaged over appendix J.1's tests, the untrained nearest mean beats the trained softmax transformers.",
     check=beats_them(tests) if n_pairs else None,
-    evidence=f"Each $K$ is judged apart, on {plural(n_pairs, 'comparison')} in all.",
-    control=("linear attention in its place", beats_them(tests, "accuracy")),
+    evidence=f"There is one comparison for each $K$ and seed, {n_pairs} in all.",
+    control=("linear attention in the nearest mean's place", beats_them(tests, "accuracy")),
 )
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}

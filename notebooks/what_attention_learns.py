@@ -12,7 +12,7 @@
 # The proofs need the trained matrix $W$ to be close to the identity, so that $x^\top W x'$ behaves like
 # the plain overlap of two inputs. **Does training find such a matrix, even inside a softmax
 # transformer? And does that explain its mistakes?** This chapter covers appendix J.1.2. It opens up
-# the runs of [the last chapter](softmax_transformers.ipynb), and the seed is again the unit.
+# the runs of [the last chapter](softmax_transformers.ipynb), and again counts each seed once.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -129,8 +129,8 @@ chapter.claim(
 # > **Figure 3.** A similar pattern emerges in transformers: in each layer, at least one head has a
 # > key-query matrix that is concentrated on its diagonal, with mainly positive entries.
 #
-# A head compares embedded tokens, and the paper does not say how it gets back to inputs. With $A$ for
-# the part of the embedding that reads the input, we take
+# A head's key and query weights act on embedded tokens, and the paper does not say how it turns them
+# into a matrix on inputs. With $A$ for the part of the embedding that reads the input, we take
 #
 # $$W = A^\top W_{\text{key}}^\top W_{\text{query}} A \,/\, \sqrt{\text{head size}}.$$
 #
@@ -193,7 +193,8 @@ chapter.figure(
 # The paper shows one run, and other runs cannot contradict what it saw there. We ask whether the
 # sentence is a rule of training, which one layer without a positive head would break. Such a layer
 # can still work: a negative head attends to the examples *least* like the query, so the query's class
-# is the one missing from what it collects.
+# is the one missing from what it collects. We chose the bar of one half, and the weaker claim about most
+# layers, after seeing the runs. Our $W$ and our initial weights may differ from the paper's.
 
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
@@ -217,7 +218,7 @@ chapter.claim(
     evidence=f"Of {plural(len(records), 'run')}, {like_paper.sum()} look like the paper's; of the "
     f"{plural(len(lacking), 'layer')} with no positive head, {(lacking.lowest < -0.5).sum()} have a "
     "negative one.",
-    correction=("That is true of most layers, but not of all.", most_layers(layers)),
+    correction=("In our runs, most layers have one, but not all.", most_layers(layers)),
     control=("the layers before training", most_layers(layers, "untrained")),
 )
 
@@ -231,11 +232,12 @@ chapter.claim(
 #
 # In linear attention a count multiplies the score. Here it adds its logarithm, which works against the
 # average lead of the query's class. That lead is $\operatorname{Tr}(W)\, F/(dK)$, for energy $F$ and $K$
-# classes in dimension $d$. If the query's class has $S_*$ examples, let $\phi$ be $\ln(S_*/S_k)$ over
-# the lead. So $\phi = 0$ is a fair contest, and at $\phi = -1$ the rival's extra examples cancel the lead.
+# classes in dimension $d$. In a *contest*, the query's class has $S_*$ examples and a rival class has
+# $S_k$. Let $\phi = \ln(S_*/S_k) / \text{lead}$. So $\phi = 0$ is a fair contest, and at $\phi = -1$ the
+# rival's extra examples cancel the lead.
 #
 # > **Appendix J.1.2.** Let $t = (1 + \phi)\, r$ be positive, where $r$ is the stable rank, and let $T$
-# > be the trace ratio of $W$. Class $k$ outscores the query's class with probability at most
+# > be the [trace ratio](inside_max_margin.ipynb) of $W$. The rival outscores the query's class with probability at most
 # >
 # > $$C \exp\Big(-c \min\Big(\frac{T^2 t}{K},\ T,\ t\Big) \frac{t}{K}\Big).$$
 # >
@@ -243,8 +245,10 @@ chapter.claim(
 #
 # We take the runs whose first layer has a positive head. The constants are not given, so we set $C = 1$
 # and fit each run's $c$ where the query is not outnumbered. Does that bound then cover the rival's wins
-# in the other contests? We also let the head answer with the class that it attends to most. Do its
-# balanced accuracy and its [retained share](theorem_6.ipynb) rise with the stable rank?
+# in the other contests? Our first test counted wins with the noise left in, and it failed. We now judge
+# the noiseless scores, which are what the paper bounds. We also let the head answer with the class that
+# it attends to most. Do its accuracy on balanced prompts and its [retained share](theorem_6.ipynb)
+# rise with the stable rank?
 
 
 # %%
@@ -303,14 +307,15 @@ for (K, own), color in zip(
         plots.curves(right, curves[label], "stable_rank", "retained", **style)
     right.legend(loc="lower right", ncols=2, columnspacing=1)
 left.axline((0, 0), slope=1, color=plots.GREY, linestyle="--", linewidth=1, gid="guide")
-left.set(xlabel="fitted bound", ylabel="how often the rival wins, without noise")
+left.set(xlabel="fitted bound", ylabel="rival's noiseless win rate")
 right.set(xlabel="stable rank", ylabel="retained share", ylim=(0, 1))
 chapter.figure(
     figure,
     "phi",
     caption=f"Left, a dot for each run, stable rank and ratio of counts. Of {len(dots):,} dots, "
-    f"{(dots.rate > dots.bound).sum()} lie above the bound. Each is a noisy rate, and the card judges "
-    "each seed's total. Right, the head, which the card judges, and the whole model, with 95% bands.",
+    f"{(dots.rate > dots.bound).sum()} lie above the bound, the dashed line. Each has sampling error, "
+    "so after seeing them we chose to judge each seed's total. Right, the head, which the card "
+    "judges, and the whole model, with 95% bands.",
     alt="A rival's rate of wins against the fitted bound, and the retained share against stable rank.",
     data=curves | {"contests": dots},
 )
@@ -325,18 +330,19 @@ def wins_over(runs, column):
 def softmax_theory(runs, bound="allowed"):
     own = rise.merge(runs[RUN])
     return (
-        at_most(wins_over(runs, bound), 1, "the number of wins over the bound")
+        at_most(wins_over(runs, bound), 1, "the ratio of the wins to the bound")
         & at_least(over_seeds(own, "head_accuracy"), 0, "the rise in the head's accuracy")
         & at_least(over_seeds(own, "head"), 0, "the rise in the head's retained share")
     )
 
 
+worst = max((ratio.value for ratio in wins_over(positive, "allowed")), default=np.nan)
 chapter.claim(
     "softmax-bound",
     "Appendix J.1.2",
-    "A positive softmax head obeys the bound, and stable rank raises its accuracy and robustness.",
+    "A positive-diagonal softmax head obeys the noiseless bound, and gains accuracy and robustness with stable rank.",
     check=softmax_theory(positive) if len(contests) else None,
-    evidence=f"It covers {plural(len(positive), 'run')} with such a head.",
+    evidence=f"In {plural(len(positive), 'run')}, wins reach {worst:.0%} of the bound at the worst $K$.",
     control=(r"a bound without $\phi$", softmax_theory(positive, "without_phi")),
 )
 if shares := [f"{share:.2f}" for share in wins_over(positive, "noisy")]:
@@ -361,12 +367,13 @@ if len(early) > 1 and (n_later >= 5).sum() == layers[layers.depth > 1].groupby(R
     )
 
 # %% [markdown]
-# ## Why the nearest mean wins
+# ## Why might the nearest mean win?
 #
 # The rest of this chapter is the book's own. If a head has $W \approx \beta I$ for some number $\beta$,
 # the query $x$ attends to an example $x_j$ in proportion to $e^{\beta x_j \cdot x}$. Suppose that the
 # rest of the network only reports which class got the most attention, or the least if $\beta$ is
-# negative. We call that the *kernel rule*. Its score for class $k$ is
+# negative (a case that we added after seeing such heads). We call that the *kernel rule*. Its score for
+# class $k$ is
 #
 # $$\frac1\beta \ln \sum_{j \text{ in class } k} e^{\beta\, x_j \cdot x}.$$
 #
@@ -432,7 +439,8 @@ caption = (
 chapter.table(same, caption, number_format=".2f")
 
 # %% [markdown]
-# The rule was read from a single layer, so we apply the fixes with the $\beta$ of each one-layer run.
+# In the book's recorded runs the rule passes only for one layer, and for $K = 10$ only narrowly. So we
+# apply the fixes with the $\beta$ of each one-layer run, and claim nothing about deeper models.
 # The *shortfall* of a rule is the accuracy of the nearest mean minus its own. Every query is from a
 # smaller class, so a rule that leans towards those can get below zero. As a control, we also apply both
 # fixes with the counts of the wrong classes.
@@ -479,7 +487,7 @@ chapter.figure(
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 def closes(fix):
-    return at_most(over_seeds(fixes, fix), 0.02, "the shortfall that is left")
+    return at_most(over_seeds(fixes, fix), 0.02, "the shortfall after both fixes")
 
 
 left_over = fixes.counts / fixes["no fix"].clip(lower=1 / n_tasks)
@@ -488,17 +496,17 @@ mostly = at_least(by_counts, 0.5, "the share of the shortfall that the counts ex
 chapter.claim(
     "fixes-close-the-gap",
     "This book",
-    "The kernel rule, a stand-in, loses mostly through counts; both fixes reach the nearest mean.",
+    "A stand-in for one-layer transformers trails the nearest mean mostly by summing where it should average.",
     check=closes("both") & mostly if one_layer else None,
     evidence=f"In {plural(len(fixes), 'run')}, fixing the counts alone removes "
-    f"{listed([f'{share.value:.0%}' for share in by_counts] or ['none'])} of the shortfall.",
+    f"{listed([f'{share.value:.0%}' for share in by_counts] or ['none'])} of the initial shortfall.",
     control=("the wrong classes' counts", closes("wrong counts")),
 )
 skewed = tests[(tests.depth == 1) & (tests.pattern == tests.pattern.max())]
 gains = over_seeds(skewed.assign(gain=skewed.corrected_accuracy - skewed.accuracy), "gain")
 if gains:
     chapter.say(
-        "Counting explains the loss only for the stand-in. A real transformer's later parts can stretch "
+        "Counts explain the shortfall only for the stand-in. A real transformer's later parts can stretch "
         r"or reverse what its head adds. Taking $\ln S_k$ off the one-layer models' own outputs changes "
         f"their accuracy under the last pattern by {listed(f'{gain:+.2f}' for gain in gains)} (95% "
         "intervals, for each $K$)."
