@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+from numbers import Real
 from operator import length_hint
 from typing import Any
 
@@ -54,16 +55,19 @@ def without_tensors(value: Any) -> Any:
 
 def real_array(name: str, value: Any) -> NDArray[Any]:
     """Lists, tensors, a DataFrame or a column of vectors as one array. An array is not copied."""
+    rule = f"{name} must be an array of real numbers"
     try:
-        array, ragged = np.asarray(without_tensors(value)), ""
+        array = np.asarray(without_tensors(value))
         array = np.array(without_tensors(array.tolist())) if array.dtype == object else array
     except ValueError:
-        array, sizes = np.asarray(None), np.array([*map(length_hint, value)])
+        sizes = np.array([*map(length_hint, value)])
         at = (sizes != sizes[0]).argmax()
         ragged = f" Row {at} has {sizes[at]} numbers, but row 0 has {sizes[0]}." if at else ""
+        raise InputError(f"{rule}, with rows of one length.{ragged}") from None
     if array.dtype.kind not in "biuf":
-        shown = reprlib.repr(value)
-        raise InputError(f"{name} must be an array of real numbers, not {shown}.{ragged}")
+        cells = np.ndenumerate(np.asarray(value, dtype=object))
+        place, odd = next((cell for cell in cells if not isinstance(cell[1], Real)), ((), value))
+        raise InputError(f"{rule}, but {name}{list(place) or ''} is {reprlib.repr(odd)}.")
     return array
 
 

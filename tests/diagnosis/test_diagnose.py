@@ -178,7 +178,7 @@ def changed(values, index, value):
     [
         ({"x": changed(X, 7, [0, np.nan, 0, 0, 0, 0])}, r"x\[7, 1\] is nan"),
         ({"x": changed(X, 7, [0, 1])}, "Row 7 has 2 numbers, but row 0 has 6"),
-        ({"x": changed(X, 7, ["a"] * 6)}, "x must be an array of real"),
+        ({"x": changed(X, 7, ["a"] * 6)}, r"x\[7, 0\] is 'a'"),
         ({"x": changed(X, 7, None)}, "Row 7 has 0 numbers"),
         ({"x": X[:, 0]}, "x must be numbers"),
         ({"y": changed(Y, 9, None)}, "Row 9 has no label"),

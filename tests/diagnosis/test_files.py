@@ -22,6 +22,7 @@ METADATA = {
     "before_shuffling": np.random.default_rng(0).permutation(900)[:24],
     "image_id": np.arange(24) // 2,
     "in_training": CODES > 0,
+    "month": ["2020_01", "2020_02"] * 12,
     "title": ["1984"] + ["a book"] * 23,
 }
 
@@ -112,6 +113,7 @@ def test_one_number_is_one_class_but_two_letters_are_two(read):
         (CLEAN + 'x,"1,234",2\n', "line 4: .* comma could mark thousands"),
         ("label;a1;a2\nx;1,234;1\ny;12;1\n", "line 2: .* comma could mark thousands"),
         ("label;v\nx;[1 2]\ny;[1 2]\ny;[1 2 3]\n", "line 4: .* of one length"),
+        ("label;v\nx;[0,5, 1,25]\n", "line 2: .* commas could mark decimals"),
         ("label;v\nx;[1 ... 2]\n", r"line 2: column 'v' holds '\[1 \.\.\. 2\]'"),
         ("text,label\nhen,animal\n", "no columns of numbers.*--model"),
         ("0.5,1,cat\n", "header row with a column 'label'"),
@@ -161,7 +163,7 @@ def test_torch_files_hold_only_plain_data(tmp_path):
 
 def test_archives(tmp_path):
     path, extra = tmp_path / "mine.npz", {"classes": np.unique(Y), "paths": Y.astype(object)}
-    for named in [{"x": X, "y": Y, **extra}, {"arr_1": X, "arr_0": Y}]:
+    for named in [{"x": X, "y": Y, **extra}, {"arr_1": X, "arr_0": Y.astype(bytes)}]:
         np.savez(path, **named)
         assert as_lists(path) == (X.tolist(), Y.tolist())
     np.savez(path, u=2 * X, v=X, fine=Y, coarse=CODES)

@@ -74,7 +74,7 @@ FROM_ONE = {"labels": ARRAYS["labels"] + 1, "query_label": ARRAYS["query_label"]
         ({"inputs": np.ones((5, 4))}, r"\(5, 4\), but must be \[task, example, dim\]"),
         ({"inputs": np.ones((5, 0, 4))}, "not empty"),
         ({"inputs": [[[1]], [[1, 2]]]}, "inputs must be an array"),
-        ({"inputs": None}, "not None"),
+        ({"inputs": None}, "inputs is None"),
         ({"n_classes": "3"}, "n_classes must be a whole number"),
     ],
 )

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import isotropy_icl as icl
+from isotropy_icl.tasks.episodes import distinct_draws, draw_episodes
 
 
 @given(
@@ -67,7 +68,7 @@ def test_signal_vectors_divide_by_the_prompt_length():
         ({"dim": 2}, "dim is 2 but there are 3 classes"),
         ({"spectrum": [3, -2, 1]}, r"spectrum\[1\] is -2.*non-negative"),
         ({"spectrum": [3, 2, float("nan")]}, r"spectrum\[2\] is nan.*finite"),
-        ({"spectrum": "3,2,1"}, "real numbers, not '3,2,1'"),
+        ({"spectrum": "3,2,1"}, "spectrum is '3,2,1'"),
         ({"spectrum": [[3, 2], [1]]}, "real numbers"),
         ({"counts": [1, 1]}, "each of the 3 classes, but has 2"),
         ({"counts": [1, 1.5, 1]}, r"counts\[1\] is 1.5.*whole"),
@@ -97,3 +98,29 @@ def test_tasks_on_cuda():
     assert all(field.is_cuda for field in vars(tasks).values())
     found = torch.linalg.svdvals(tasks.centers.cpu())
     torch.testing.assert_close(found, torch.tensor([3.0, 2, 1]).expand(10, 3), atol=1e-4, rtol=0)
+
+
+def test_every_ordered_draw_is_equally_likely():
+    drawn = distinct_draws(np.full(12_000, 5), 3, np.random.default_rng(0))
+    kinds, seen = np.unique(drawn, axis=0, return_counts=True)
+    assert len(kinds) == 5 * 4 * 3
+    assert stats.chisquare(seen).pvalue > 1e-3
+
+
+@given(
+    st.lists(st.sampled_from([0, 1, 4, 120]), min_size=2, max_size=4).filter(any),
+    st.integers(0, 99),
+)
+def test_an_episode_has_its_counts_and_repeats_no_row(counts, seed):
+    rng = np.random.default_rng(seed)
+    sizes = max(counts) + rng.integers(1, 4, size=5)
+    y, asked = np.repeat(np.arange(5), sizes), rng.integers(len(counts), size=20)
+    dealt = distinct_draws(np.full(20, 5), len(counts), rng)
+    episodes = draw_episodes(sizes, np.array(counts), dealt, asked, rng)
+    places = np.repeat(np.arange(len(counts)), counts)
+    for rows, query, own in zip(
+        episodes.examples, episodes.query, episodes.query_label, strict=True
+    ):
+        assert len({*rows, query}) == sum(counts) + 1
+        dealt = {*zip(places, y[rows], strict=True), (own, y[query])}
+        assert len(dealt) == len(dict(dealt)) == len({label for _, label in dealt})

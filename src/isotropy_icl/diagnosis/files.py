@@ -27,6 +27,7 @@ _METADATA = re.compile(
 )
 _AROUND_NUMBERS = re.compile(r"[a-z][\w.]*\(|[a-z_]+=[^,)]*|[\[\](){},]")  # as in np.float64(0.1)
 _SURELY_DECIMAL = re.compile(r"(?<![\d,])0,|\d{4},|,(?!\d{3}(?![\deE]))")
+_COMMAS_IN_DOUBT = re.compile(r"[^.]*\d,\d+[,;]? +[-\d]")  # as in [0,5, 1,25]
 _FULL_LISTS = "but the lists must be of one length, with only finite numbers and no '...'."
 _SAVING = "Save it with numpy.savez(path, x=embeddings, y=labels), text labels as dtype=str."
 
@@ -73,6 +74,7 @@ def _read_arrays(path: Path, label: str | None, columns: list[str] | None) -> tu
             x_name, x = _pick(saved, columns, _VECTOR_NAMES, lambda array: array.ndim == 2)
             shapes, given = [(len(x),), (len(x), 1)], [label] if label else None
             y_name, y = _pick(saved, given, ("y", *LABEL_HEADERS), lambda a: a.shape in shapes)
+            y = np.char.decode(y) if y.dtype.kind == "S" else y
     except Exception as error:  # a damaged file can fail in any of a dozen ways
         why = "it is not a torch file of plain tensors" if "weights_only" in str(error) else error
         raise InputError(f"Cannot read {path}: {why}. {_SAVING}") from error
@@ -153,8 +155,10 @@ def _is_metadata(column: pd.Series, labels: pd.Series) -> bool:
 
 
 def _number(cell: Any) -> float:
+    if isinstance(cell, str):  # Python alone takes 2020_01 for a number
+        cell = cell.replace(",", ".").replace("−", "-").replace("_", "?")
     try:
-        return float(cell.replace(",", ".").replace("−", "-") if isinstance(cell, str) else cell)
+        return float(cell)
     except (TypeError, ValueError):
         return np.nan
 
@@ -178,6 +182,8 @@ def _as_matrix(path: Path, columns: list[pd.Series]) -> Array:
             values = column.to_numpy(float)[:, None]
             points = points or (values % 1)[abs(values) > 1].any()  # as in 1.234
         elif (size := _size(column)) > 1:
+            doubtful = [bool(type(cell) is str and _COMMAS_IN_DOUBT.match(cell)) for cell in column]
+            refuse(path, column[doubtful], "whose commas could mark decimals. Use decimal points.")
             rows = list(map(_numbers, column))
             refuse(path, column[[len(row) != size for row in rows]], _FULL_LISTS)
             values = np.stack(rows)
