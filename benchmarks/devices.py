@@ -11,7 +11,7 @@ import isotropy_icl as icl
 from isotropy_icl._devices import describe_hardware, fastest_dtype, resolve_device
 from isotropy_icl.models.trainer import TaskStream, Trainer
 from isotropy_icl.models.transformer import Architecture, Transformer
-from isotropy_icl.tasks.haar import frames_by_reflection
+from isotropy_icl.tasks.sampling import frames_by_reflection
 
 SPECTRUM = icl.training_spectrum(10)
 STEPS_A_DRAW = 16

@@ -12,7 +12,7 @@ from sklearn.svm import LinearSVC
 from timing import median_seconds, print_table
 
 import isotropy_icl as icl
-from isotropy_icl.tasks.haar import sample_centers
+from isotropy_icl.tasks.sampling import sample_centers
 
 COUNT = 3
 

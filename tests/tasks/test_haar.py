@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from isotropy_icl.tasks.haar import frames_by_reflection, haar_frames
+from isotropy_icl.tasks.sampling import frames_by_reflection, haar_frames
 
 
 def gaussian(*shape, seed=0, dtype=torch.float64):

@@ -21,7 +21,7 @@ from isotropy_icl.language.prompts import Encoder
 from isotropy_icl.runs import experiment
 from isotropy_icl.runs.experiment import Comparison, Record, Result, State
 from isotropy_icl.stats import Estimate
-from isotropy_icl.tasks.haar import haar_frames, sample_centers
+from isotropy_icl.tasks.sampling import haar_frames, sample_centers
 from isotropy_icl.tasks.spectra import flat_spectrum, spiked_spectrum
 
 REVISION = 1

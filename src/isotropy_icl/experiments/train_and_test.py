@@ -20,9 +20,13 @@ from isotropy_icl.models.trainer import TaskStream, Trainer
 from isotropy_icl.models.transformer import Transformer, trace_ratio
 from isotropy_icl.runs.experiment import Comparison, Record, Result, Settings, State
 from isotropy_icl.tasks.batch import Tasks
-from isotropy_icl.tasks.patterns import MINORITY_CLASSES, label_pattern
 from isotropy_icl.tasks.sampling import sample_tasks
-from isotropy_icl.tasks.spectra import spiked_spectrum, training_spectrum
+from isotropy_icl.tasks.spectra import (
+    MINORITY_CLASSES,
+    label_pattern,
+    spiked_spectrum,
+    training_spectrum,
+)
 
 Rows = list[dict[str, Any]]
 

@@ -17,7 +17,7 @@ from isotropy_icl.models.linear import nearest_mean
 from isotropy_icl.models.trainer import TaskStream
 from isotropy_icl.runs.experiment import Record, Result, State
 from isotropy_icl.tasks.batch import Tasks
-from isotropy_icl.tasks.haar import haar_frames
+from isotropy_icl.tasks.sampling import haar_frames
 
 REVISION = 1
 

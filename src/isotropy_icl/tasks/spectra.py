@@ -1,4 +1,4 @@
-"""Singular values of the class-centre matrix, and their stable rank."""
+"""What a task is drawn with: the centres' singular values, and Table 1's label counts."""
 
 import numpy as np
 
@@ -7,6 +7,21 @@ from isotropy_icl.errors import InputError
 
 # Appendix J.1's training spectra, as squared singular values divided by d = 20.
 _TRAINING_SHAPES = {5: [4, 2, 2, 2, 2], 10: [4, 4, 4, 2.25, 2.25, 2.25, 2.25, 1, 1, 1]}
+
+_PATTERNS = {
+    5: [[3, 3, 3, 3, 3], [4, 3, 3, 3, 2], [5, 4, 3, 2, 1], [6, 4, 2, 2, 1], [7, 3, 2, 2, 1]],
+    10: [
+        [3, 3, 3, 3, 3, 3, 3, 3, 3, 3],
+        # Our copy of the paper has nine entries. A tenth of 3 restores the length of 30.
+        [4, 4, 4, 3, 3, 3, 3, 2, 2, 2],
+        [6, 5, 4, 4, 3, 3, 2, 1, 1, 1],
+        [8, 5, 4, 3, 3, 2, 2, 1, 1, 1],
+        [9, 6, 4, 3, 2, 2, 1, 1, 1, 1],
+    ],
+}
+
+# Appendix J.1 draws queries from these positions of a pattern: its smallest 3 of 5, or 7 of 10.
+MINORITY_CLASSES = {5: (2, 3, 4), 10: (3, 4, 5, 6, 7, 8, 9)}
 
 
 def stable_rank(spectrum: Numbers) -> float:
@@ -76,6 +91,18 @@ def training_spectrum(n_classes: int) -> Array:
     if n_classes not in _TRAINING_SHAPES:
         raise InputError(f"The paper gives training spectra for 5 and 10 classes, not {n_classes}.")
     return np.sqrt(20.0 * np.array(_TRAINING_SHAPES[n_classes]))
+
+
+def label_pattern(n_classes: int, pattern: int) -> list[int]:
+    """Examples a class in Table 1, from pattern 1 (balanced) to pattern 5 (most imbalanced).
+
+    >>> label_pattern(n_classes=5, pattern=5)
+    [7, 3, 2, 2, 1]
+    """
+    n_classes = whole_number("n_classes", n_classes, 2)
+    if n_classes not in _PATTERNS:
+        raise InputError(f"Table 1 has patterns for 5 and 10 classes, not {n_classes}.")
+    return list(_PATTERNS[n_classes][whole_number("pattern", pattern, 1, 5) - 1])
 
 
 def _with_energy(squares: Array, energy: float) -> Array:
