@@ -83,7 +83,7 @@ def follow(tmp_path, monkeypatch, real, capfd):
     for model in RECORDED_MODELS:
         real(model)
     sizes = dict.fromkeys(["transformer", "linear", "training_mix"], TINY_TRAINING)
-    sizes["planted"] = {"patterns": ((1, 1, 1),), "stable_ranks": (2.0,), "other_scales": ()}
+    sizes["planted"] = {"patterns": ((1,) * 5,), "stable_ranks": (2.0,), "other_scales": ()}
     for name, size in (sizes | {"llm": TINY_STUDY | {"n_subsets": 4}}).items():
         profiles = get_experiment(name).PROFILES
         for profile, full in profiles.items():
