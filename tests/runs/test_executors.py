@@ -23,11 +23,11 @@ LOOPBACK = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None}
 
 
 @contextmanager
-def command(toy, seeds):
+def command(toy):
     """The command line, in a process group of its own as a shell would start it."""
     words = [sys.executable, toy.__file__, "run", "toy", "--results=out", "--workers=1"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*words, f"--set=seeds={seeds}"], **pipes, start_new_session=True) as it:
+    with subprocess.Popen(words, **pipes, start_new_session=True) as it:
         try:
             yield it
         finally:
@@ -50,43 +50,34 @@ def is_gone(pid):
     return True
 
 
-def test_kill_then_resume_then_ctrl_c(toy, plan, desk, finished, inline):
-    with command(toy, "0,1") as killed:
+def test_commands_are_killed_resume_and_share_the_units(toy, plan, desk, finished, inline):
+    with command(toy) as killed:
         worker = desk.arrival(1)
         killed.kill()
     desk.wait_for(lambda: is_gone(worker))
-    with command(toy, "0,1") as interrupted:
+    with command(toy) as other:
         worker = desk.arrival(2)
-        os.killpg(interrupted.pid, signal.SIGINT)
-        _, errors = interrupted.communicate(timeout=120)
-    assert interrupted.returncode == 130
+        with running(desk, plan()) as mine:
+            desk.arrival(3)
+            os.killpg(other.pid, signal.SIGINT)
+            output, errors = other.communicate(timeout=120)
+    assert (other.returncode, output) == (130, "")
     desk.wait_for(lambda: is_gone(worker))
     assert "Resuming seed0 from 50%" in errors and "again to resume" in errors
     assert "Traceback" not in errors and "chatter" in errors
-    desk.release()
-    assert run(plan(seeds=[0, 1])) == 2 and finished(plan()) == [0, 1]
-    assert [step for seed, step, _ in desk.steps() if seed == 0] == [0, 1, 2, 3, 3, 3, 4, 5]
+    assert mine.result() == 3 and finished(plan()) == [0, 1, 2]
+    assert [seed for seed, step, _ in desk.steps() if step == 3] == [0, 0, 1, 0, 2]
+    assert len(desk.steps()) == 3 * 6 + 2
 
 
-def test_two_commands_share_the_units_and_a_killed_worker_loses_nothing(toy, plan, desk, finished):
-    with command(toy, "0,1,2") as other:
-        desk.arrival(1)
-        with running(desk, plan(), workers=1) as mine:
-            os.kill(desk.arrival(2), signal.SIGKILL)
-            worker = desk.arrival(3)
-        assert mine.result() in (1, 2) and is_gone(worker)
-        output, _ = other.communicate(timeout=120)
-    assert other.returncode == 0 and output.endswith("3 walks\n") and "chatter" not in output
-    assert len(desk.steps()) == 3 * 6 + 1 and finished(plan()) == [0, 1, 2]
-    assert len({pid for *_, pid in desk.steps()}) == 3  # a worker serves slice after slice
-
-
-def test_a_unit_that_keeps_killing_its_worker_fails_alone(plan, finished, monkeypatch):
-    monkeypatch.setattr(executors, "_ATTEMPTS", 1)
-    walks = plan(faults={1: "die"})
-    with pytest.raises(IclError, match=r"seed1: Its worker died.*memory"):
-        run(walks, workers=1)
-    assert finished(walks) == [0, 2]
+def test_a_killed_worker_loses_nothing_unless_that_recurs(plan, desk, finished, monkeypatch):
+    monkeypatch.setattr(executors, "_ATTEMPTS", 2)
+    with running(desk, plan(faults={2: "die"}), workers=1) as outcome:
+        os.kill(desk.arrival(1), signal.SIGKILL)
+        desk.arrival(2)
+    assert "seed2: Its worker died 2 times" in str(outcome.exception())
+    assert finished(plan()) == [0, 1] and len(desk.steps()) == 2 * 6 + 1
+    assert len({pid for *_, pid in desk.steps()}) == 2  # a worker serves slice after slice
 
 
 def test_default_workers_fill_the_cores_within_the_memory(plan, toy, monkeypatch):
