@@ -46,6 +46,7 @@ parts:
       - file: manual/index
         sections:
           - file: manual/notebooks
+          - file: manual/audit
           - file: manual/own-embeddings
           - file: manual/own-models
           - file: manual/own-model-and-words

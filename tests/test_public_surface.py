@@ -19,7 +19,7 @@ from isotropy_icl.errors import IclError
 RESULTS = {"AssumptionCheck", "ErrorRate", "MarginMoments", "MaxMarginSolution", "Rate"}
 ERRORS = {"InputError", "NotConvergedError", "NotSeparableError"}
 # Text would be looked up on Hugging Face. tests/language gives it bad arguments on a tiny model.
-NEEDS_A_MODEL = {"LabelScorer"}
+NEEDS_A_MODEL = {"LabelScorer", "audit"}
 
 # What people pass by mistake. Not an object that nobody would think of.
 MISTAKES = [-1, 0, 2.5, float("nan"), "3", [], ["a", "b", "c"], [1, [2], 3], [-1, 2, 3]]

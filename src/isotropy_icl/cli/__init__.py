@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from isotropy_icl import __version__
-from isotropy_icl.cli import book, diagnose, runs
+from isotropy_icl.cli import audit, book, diagnose, runs
 from isotropy_icl.errors import IclError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 app.add_typer(book.app)
 app.add_typer(runs.app)
 app.add_typer(diagnose.app)
+app.add_typer(audit.app)
 
 
 def _show_version(asked: bool) -> None:

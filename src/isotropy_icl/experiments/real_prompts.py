@@ -40,7 +40,7 @@ class _Design(experiment.Settings):
 
 class Settings(_Design):
     models: tuple[Name, ...] = ("HuggingFaceTB/SmolLM2-135M-Instruct", *LARGE_MODELS)
-    fewer_queries: dict[Name, Annotated[int, Field(ge=2)]] = {LARGE_MODELS[1]: 4}
+    fewer_queries: dict[Name, Annotated[int, Field(ge=2)]] = Field({LARGE_MODELS[1]: 4})
     n_subsets: Count = 20
 
 

@@ -1,0 +1,57 @@
+"""The command that tests a language model's prompt for majority bias."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from isotropy_icl.cli.diagnose import _check_outputs, _option, read_counts
+from isotropy_icl.cli.options import Device
+
+app = typer.Typer()
+
+
+@app.command()
+def audit(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A table of text and label.")],
+    model: Annotated[str, _option("NAME", "A name on Hugging Face, or a folder.")],
+    examples: Annotated[Path | None, _option("FILE", "Your prompt's examples, in order.")] = None,
+    counts: Annotated[str | None, _option("LABEL=N,...", "Or draw prompts from FILE.")] = None,
+    template: Annotated[str, _option("TEXT", "One example.")] = "{text} -> {label}",
+    instruction: Annotated[str, _option("TEXT", "Stands before the examples.")] = "",
+    chat_template: Annotated[bool, typer.Option(help="Use the model's chat template.")] = False,
+    n_queries: Annotated[int, _option("N", "About how many rows to ask.")] = 200,
+    encoding: Annotated[str | None, _option("NAME", "Of tables that are not Unicode.")] = None,
+    device: Device = "auto",
+    seed: Annotated[int, _option("N", "Of the prompts and queries.")] = 0,
+    csv: Annotated[Path | None, _option("FILE", "Save each cure's recalls.")] = None,
+    figure: Annotated[Path | None, _option("FILE", "Save a figure: PNG, PDF or SVG.")] = None,
+    save_prompt: Annotated[Path | None, _option("FILE", "Save the cure's prompt.")] = None,
+) -> None:
+    """Test whether a prompt favours its majority label, which classes pay, and what cures it."""
+    from isotropy_icl._csv import to_csv
+    from isotropy_icl.auditing import trials
+    from isotropy_icl.language.words import read_examples
+
+    for source in filter(None, [file, examples]):
+        _check_outputs(source, csv, figure)
+    for other in filter(None, [file, examples, csv, figure]):
+        _check_outputs(other, save_prompt, None)
+    found = trials.audit(
+        read_examples(file, encoding=encoding),
+        model,
+        read_counts(counts) if counts else None,
+        read_examples(examples, encoding=encoding) if examples else None,
+        template=template.replace("\\n", "\n"),  # a shell makes it hard to type a line break
+        instruction=instruction.replace("\\n", "\n"),
+        chat_template=chat_template,
+        n_queries=n_queries,
+        device=device,
+        seed=seed,
+    )
+    print(found, flush=True)
+    for path, content in [(csv, to_csv(found.recalls)), (save_prompt, found.prompt)]:
+        if path:
+            path.write_text(content, encoding="utf-8")
+    if figure:
+        found.figure().savefig(figure)
