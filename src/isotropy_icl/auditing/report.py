@@ -25,7 +25,12 @@ class Audit:
     """
 
     def __init__(
-        self, scored: list[Scored], balanced: list[Array], mix: Any, texts: list[str], call: Any
+        self,
+        scored: list[Scored],
+        balanced: list[Array],  # each prompt's scores, once it is cut to the smallest count
+        mix: pd.Series,  # each label's share of the file
+        texts: list[str],  # the first prompt, whole and cut
+        call: tuple[str, str, list[str]],  # code for the scorer and for a query, and the labels
     ) -> None:
         choices = [
             each.choices(mix.to_numpy()) | {"balanced": other[: len(each.answers)].argmax(axis=1)}
