@@ -50,6 +50,22 @@ chapter = Chapter(globals())
 plt.rcParams["text.parse_math"] = False  # a model's name is its owner's text
 warnings.filterwarnings("ignore", "IProgress not found")  # transformers, in a kernel
 
+
+def chosen_study():
+    """The profile and the settings that this page's parameters ask for."""
+    named = {"models": model, "words": words, "patterns": patterns, "arrow": arrow}
+    named |= {"template": template, "instruction": instruction, "n_minority": n_minority}
+    named |= {"n_subsets": n_subsets, "n_prompts": n_prompts, "dtype": dtype}
+    named |= {"queries_per_context": queries_per_context, "chat_template": chat_template}
+    changed = (settings or {}) | {k: v for k, v in named.items() if v is not None}
+    study = dict(PROFILES[profile]) | {"seed": seed} | changed
+    if seed and not changed:  # a new seed alone starts no long run
+        earlier = load_results("llm", "recorded", study, device, results)
+        study["seed"] = seed if earlier.records else 0
+    # The recorded profile computes nothing, so a study of your own only borrows from it.
+    return "paper" if changed and profile == "recorded" else profile, study
+
+
 # %% [markdown]
 # ## The task
 #
@@ -66,17 +82,7 @@ warnings.filterwarnings("ignore", "IProgress not found")  # transformers, in a k
 # query, but our recorded runs let several queries share one.
 
 # %%
-named = {"models": model, "words": words, "patterns": patterns, "arrow": arrow}
-named |= {"template": template, "instruction": instruction, "n_minority": n_minority}
-named |= {"n_subsets": n_subsets, "n_prompts": n_prompts, "dtype": dtype}
-named |= {"queries_per_context": queries_per_context, "chat_template": chat_template}
-changed = (settings or {}) | {k: v for k, v in named.items() if v is not None}
-study = dict(PROFILES[profile]) | {"seed": seed} | changed
-if seed and not changed:  # a new seed alone starts no long run
-    earlier = load_results("llm", "recorded", study, device, results)
-    study["seed"] = seed if earlier.records else 0
-# The recorded profile computes nothing, so a study of your own only borrows from it.
-source = "paper" if changed and profile == "recorded" else profile
+source, study = chosen_study()
 run = load_results("llm", source, study, device, results)
 if run.table.empty:
     raise icl.InputError("Nothing is on record. Run `isotropy-icl run llm` first.")

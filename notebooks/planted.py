@@ -44,6 +44,18 @@ chapter = Chapter(globals())
 plt.rcParams["text.parse_math"] = False  # a model's name is its owner's text
 warnings.filterwarnings("ignore", "IProgress not found")  # transformers, in a kernel
 
+
+def chosen_study():
+    """The profile and the settings that this page's parameters ask for."""
+    changed = (settings or {}) | ({"models": [model]} if model else {})
+    study = dict(PROFILES[profile]) | {"seed": seed} | changed
+    if seed and not changed:  # a new seed alone starts no long run
+        earlier = load_results("planted", "recorded", study, device, results)
+        study["seed"] = seed if earlier.records else 0
+    # The recorded profile computes nothing, so a study of your own only borrows from it.
+    return "paper" if changed and profile == "recorded" else profile, study
+
+
 # %% [markdown]
 # ## A prompt with no words
 #
@@ -67,13 +79,7 @@ warnings.filterwarnings("ignore", "IProgress not found")  # transformers, in a k
 # that study.
 
 # %%
-changed = (settings or {}) | ({"models": [model]} if model else {})
-study = dict(PROFILES[profile]) | {"seed": seed} | changed
-if seed and not changed:  # a new seed alone starts no long run
-    earlier = load_results("planted", "recorded", study, device, results)
-    study["seed"] = seed if earlier.records else 0
-# The recorded profile computes nothing, so a study of your own only borrows from it.
-source = "paper" if changed and profile == "recorded" else profile
+source, study = chosen_study()
 run = load_results("planted", source, study, device, results)
 
 design, unfinished = run.settings, {unit.model for unit in run.missing}

@@ -47,7 +47,7 @@ chapter = Chapter(
 # ## Can the error be predicted?
 #
 # We use two data sets. *Digits* are E. Alpaydin's 8 × 8 images of handwriting, from the UCI
-# repository. *Words* come from 13 WordNet classes {cite:p}`miller1995wordnet`, embedded by
+# repository. *Words* come from 13 WordNet classes ([Miller, 1995](../related-work.md#miller1995wordnet)), embedded by
 # `all-MiniLM-L6-v2`.
 #
 # `icl.diagnose` splits each class's rows in two. From one half it draws prompts, and counts the

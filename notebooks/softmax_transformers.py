@@ -36,6 +36,16 @@ from isotropy_icl.stats import Estimate, at_least, every
 
 chapter = Chapter(globals())
 
+
+def settings_of(experiment):
+    """Those of this page's parameters that the experiment takes."""
+    named = {"n_classes": n_classes, "depth": depth, "seeds": seeds}
+    chosen = (settings or {}) | {k: v for k, v in named.items() if v is not None}
+    if experiment == "transformer":
+        return {k: v for k, v in chosen.items() if k != "initial_std"}
+    return {k: v for k, v in chosen.items() if k in dict(load_results("linear").settings)}
+
+
 # %% [markdown]
 # ## The experiment
 #
@@ -48,13 +58,8 @@ chapter = Chapter(globals())
 # and lists our choices where the paper leaves a detail open.
 
 # %%
-named = {"n_classes": n_classes, "depth": depth, "seeds": seeds}
-chosen = (settings or {}) | {k: v for k, v in named.items() if v is not None}
-linear_names = dict(load_results("linear").settings)
-for_linear = {k: v for k, v in chosen.items() if k in linear_names}
-for_softmax = {k: v for k, v in chosen.items() if k != "initial_std"}
-linear = load_results("linear", profile, for_linear, device, results)
-softmax = load_results("transformer", profile, for_softmax, device, results)
+linear = load_results("linear", profile, settings_of("linear"), device, results)
+softmax = load_results("transformer", profile, settings_of("transformer"), device, results)
 
 
 def at_first_energy(table):
