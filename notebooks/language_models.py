@@ -77,7 +77,7 @@ def chosen_study():
 # > one of the 7 labels. Measure accuracy on 200 prompts, for each pattern and each of 500 subsets.
 #
 # The answers come from the experiment `llm`. Name [your own model, words or
-# prompt](../manual/own-model-and-words.md), and this page computes that study. Below is a prompt
+# prompt](../manual/own-model-and-words.md), and the notebook computes that study. Below is a prompt
 # that the first model read. Its list of examples is a *context*. The paper draws one for each
 # query, but our recorded runs let several queries share one.
 

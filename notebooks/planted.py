@@ -75,7 +75,7 @@ def chosen_study():
 # ```
 #
 # One such list of examples is a *context*, and serves several queries. The answers come from the
-# experiment `planted`. Change one of [its settings](../manual/experiments.md), and this page computes
+# experiment `planted`. Change one of [its settings](../manual/experiments.md), and the notebook computes
 # that study.
 
 # %%

@@ -37,12 +37,12 @@ from isotropy_icl.stats import Estimate, at_least, every
 chapter = Chapter(globals())
 
 
-def settings_of(experiment):
+def settings_of(experiment, but=()):
     """Those of this page's parameters that the experiment takes."""
     named = {"n_classes": n_classes, "depth": depth, "seeds": seeds}
     chosen = (settings or {}) | {k: v for k, v in named.items() if v is not None}
     if experiment == "transformer":
-        return {k: v for k, v in chosen.items() if k != "initial_std"}
+        return {k: v for k, v in chosen.items() if k not in ("initial_std", *but)}
     return {k: v for k, v in chosen.items() if k in dict(load_results("linear").settings)}
 
 
@@ -306,7 +306,7 @@ if n_own not in units:
     raise icl.InputError(f"own_counts has {n_own} classes, but K is in {list(units)}.")
 rank = float(np.median(units[n_own].stable_ranks))
 spectrum = icl.spiked_spectrum(n_own, rank, units[n_own].energies[0])
-trained_with = {k: v for k, v in for_softmax.items() if k not in named}
+trained_with = settings_of("transformer", but=["n_classes", "depth", "seeds"])
 trained_with |= {"profile": profile, "results": results, "device": chapter.device}
 classifiers = {
     plural(unit.depth, "layer"): icl.load_transformer(n_own, unit.depth, **trained_with)

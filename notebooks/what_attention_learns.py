@@ -41,12 +41,12 @@ from isotropy_icl.stats import Estimate, at_least, at_most
 chapter = Chapter(globals(), n_tasks={"smoke": 100, "recorded": 1000, "paper": 20_000})
 
 
-def settings_of(experiment):
+def settings_of(experiment, but=()):
     """Those of this page's parameters that the experiment takes."""
     named = {"n_classes": n_classes, "depth": depth, "seeds": seeds}
     chosen = (settings or {}) | {k: v for k, v in named.items() if v is not None}
     if experiment == "transformer":
-        return {k: v for k, v in chosen.items() if k != "initial_std"}
+        return {k: v for k, v in chosen.items() if k not in ("initial_std", *but)}
     return {k: v for k, v in chosen.items() if k in dict(load_results("linear").settings)}
 
 
@@ -422,7 +422,7 @@ def draw(run):
 # middle stable rank.
 
 # %%
-trained_with = {k: v for k, v in for_softmax.items() if k not in named}
+trained_with = settings_of("transformer", but=["n_classes", "depth", "seeds"])
 trained_with |= {"profile": profile, "results": results, "device": chapter.device}
 
 
