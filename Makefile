@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PROFILE ?= recorded
 DEVICE ?= cuda
-# Where PyTorch comes from, if not PyPI: see book/manual/gpu.md.
+# Where PyTorch comes from, if not PyPI: see book/manual/runs.md#on-a-gpu.
 TORCH_INDEX ?=
 BIN := .venv/bin
 INSTALLED := .venv/installed

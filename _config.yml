@@ -25,6 +25,7 @@ sphinx:
       - jupyter_book
       - myst_nb
       - sphinx.ext.autodoc
+      - sphinx.ext.autosummary
       - sphinx.ext.mathjax
       - sphinx_book_theme
       - sphinx_comments
@@ -35,6 +36,7 @@ sphinx:
       - sphinxcontrib.bibtex
     autodoc_member_order: bysource
     autodoc_typehints: none
+    autosummary_generate: false
     bibtex_cite_id: "{key}"
     bibtex_default_style: plain
     bibtex_reference_style: author_year

@@ -1,4 +1,4 @@
-"""Prove the CUDA paths on this machine: `make gpu-check`. book/manual/gpu.md describes it.
+"""Prove the CUDA paths on this machine: `make gpu-check`. The manual's runs.md describes it.
 
 Only the standard library is imported here, so that a missing package is named and not tripped over.
 """

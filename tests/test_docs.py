@@ -129,7 +129,7 @@ def test_the_manual_of_the_experiments(follow):
 
 @pytest.mark.book
 def test_the_manual_of_the_command_line(follow):
-    assert re.search(r"(?s)transformer: all 2 units.*llm: all .*gpt2", follow("command-line.md"))
+    assert re.search(r"(?s)transformer: all 2 units.*llm: all .*gpt2", follow("index.md"))
 
 
 @pytest.mark.book

@@ -175,7 +175,7 @@ def test_a_slider_and_its_chart_share_a_phone_screen(page):
 
 
 def test_a_phone_shows_what_scrolls_and_what_copies(page):
-    page.goto("manual/command-line.html")
+    page.goto("manual/index.html")
     assert page.locator(".copybtn").first.evaluate("b => getComputedStyle(b).opacity") == "1"
     page.goto("notebooks/theorem_5.html")
     page.wait_for_selector(".scroll-hint:visible")
