@@ -10,8 +10,7 @@ import pytest
 
 import isotropy_icl as icl
 from isotropy_icl._project import shipped_root
-from isotropy_icl.site.download import write_archive
-from isotropy_icl.site.sources import source_files
+from isotropy_icl.site.sources import read_files, write_archive
 
 ROOT = shipped_root()
 
@@ -38,8 +37,8 @@ def test_a_site_offers_what_installs_runs_its_downloads_and_builds_it_again(tmp_
 
     install("./isotropy-icl.zip")
     bundled = packages / "isotropy_icl/_bundled"
-    for path in [*source_files(ROOT), *(ROOT / "results").glob("[!.]*/**/*.*")]:
-        assert (bundled / path.relative_to(ROOT)).read_bytes() == path.read_bytes()
+    shipped = read_files(ROOT, ["_*.yml", "book/**", "notebooks/*.py", "results/*/**"])
+    assert [name for name in shipped if (bundled / name).read_bytes() != shipped[name]] == []
     options = ["--only", "setting", "--profile", "smoke", "--out", "mon été"]
     python("-m", "isotropy_icl", "build", *options, program=fresh, **elsewhere)
     site = tmp_path / "mon été/html"

@@ -13,7 +13,7 @@ from rehearsal import card_faults
 
 from isotropy_icl._project import shipped_root
 from isotropy_icl.chapter import plots
-from isotropy_icl.chapter.claims import ITEM_NAME, Claim
+from isotropy_icl.chapter.claims import ITEM_NAME, is_ours
 from isotropy_icl.site.sources import read_yaml
 
 pytestmark = pytest.mark.book
@@ -74,7 +74,7 @@ def claims(site):
 
 
 def on_the_paper(claims):
-    return [c for c in claims if not Claim("", c["reference"], "", "", "").is_ours]
+    return [c for c in claims if not is_ours(c["reference"])]
 
 
 def test_each_of_the_papers_items_has_one_card_or_nothing_to_test(claims):

@@ -1,3 +1,5 @@
+from datetime import date
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +10,8 @@ from matplotlib import font_manager
 import isotropy_icl as icl
 from isotropy_icl.chapter import notebook as module
 from isotropy_icl.chapter import plots
-from isotropy_icl.stats import Estimate, at_most
+from isotropy_icl.chapter.claims import judge
+from isotropy_icl.stats import Check, Estimate, at_most, falls
 
 
 def namespace(**changes):
@@ -20,7 +23,7 @@ def namespace(**changes):
 @pytest.fixture
 def shown(monkeypatch):
     outputs = []
-    monkeypatch.setattr(module, "display", lambda data, **_: outputs.append(data))
+    monkeypatch.setattr(module, "display", lambda data, **more: outputs.append(data | more))
     return outputs
 
 
@@ -53,10 +56,11 @@ def test_a_blank_or_garbled_number_stops_the_notebook(shown, text):
 
 def test_table_cells_stay_text(shown):
     frame = pd.DataFrame({"<i>": ["<script>", "NA"], "n": [12345, 2], "x": [0.12345, np.nan]})
-    module.Chapter(namespace()).table(frame)
+    module.Chapter(namespace()).table(frame.assign(day=date(2026, 1, 2)))
     html = shown[1]["text/html"]
     assert "<script>" not in html
-    assert all(f">{cell}<" in html for cell in ("&lt;i&gt;", "NA", "12345", "0.123", "–"))
+    for cell in ("&lt;i&gt;", "NA", "12345", "0.123", "–", "2026-01-02"):
+        assert f">{cell}<" in html
 
 
 def test_zero_on_a_log_axis_becomes_an_upper_limit():
@@ -94,13 +98,47 @@ def test_a_sweep_takes_several_rows_and_columns_from_a_point(shown):
     ]
 
 
-def test_a_check_that_passes_its_control_decides_nothing(shown):
-    chapter = module.Chapter(namespace())
-    for limit in (0, 2):
-        control = ("a lower limit", at_most(1, limit))
-        chapter.claim("x", "Lemma 7", "So.", check=at_most(1, 3), evidence="One.", control=control)
-    assert "Lemma 7: holds" in shown[1]["text/plain"]
-    assert "Lemma 7: inconclusive" in shown[2]["text/plain"]
+@pytest.mark.parametrize(
+    ("reference", "control", "item", "verdict"),
+    [
+        ("Theorem 21(3)", 0, "Theorem 21", "holds"),
+        ("Table 1, row 2", 0, "Table 1", "holds"),
+        ("Section 2.1", 2, None, "inconclusive"),
+    ],
+)
+def test_a_card_names_its_item_and_heeds_its_control(shown, reference, control, item, verdict):
+    checks = {"check": at_most(1, 3), "control": ("a lower limit", at_most(1, control))}
+    module.Chapter(namespace()).claim("x", reference, "So.", evidence="One.", **checks)
+    assert f"{reference}: {verdict}" in shown[1]["text/plain"]
+    assert shown[1]["metadata"][module.RECORD_KEY]["claim"]["item"] == item
+
+
+@pytest.mark.parametrize(
+    ("stated", "corrected", "verdict"),
+    [
+        (Check(True), None, "holds"),
+        (Check(True), Check(False), "holds"),
+        (Check(False), None, "does not hold"),
+        (Check(False), Check(True), "holds with a correction"),
+        (Check(np.False_), Check(np.True_), "holds with a correction"),
+        (Check(False), Check(False), "does not hold"),
+        (Check(False), Check(None), "inconclusive"),
+        (Check(None), Check(True), "inconclusive"),
+        (None, None, "not tested"),
+    ],
+)
+def test_verdicts(stated, corrected, verdict):
+    assert judge(stated, corrected) == verdict
+
+
+def test_a_verdict_flips_with_its_evidence():
+    def verdict(**options):
+        spectra = [icl.spiked_spectrum(5, rank, 120) for rank in options.pop("ranks", (1, 2, 5))]
+        return judge(falls([icl.error_rate(s, [3] * 5, 20, **options) for s in spectra]))
+
+    assert verdict() == "holds"
+    assert verdict(ranks=(5, 2, 1)) == "does not hold"
+    assert verdict(n_tasks=5) == "inconclusive"
 
 
 @pytest.mark.filterwarnings("error:Glyph")

@@ -1,10 +1,11 @@
-"""The build, through the command line, on a book of two tiny chapters."""
+"""The build, on a book of two tiny chapters."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from zipfile import ZipFile
 
 import nbformat
@@ -12,11 +13,12 @@ import pytest
 from bs4 import BeautifulSoup
 
 import isotropy_icl as icl
+from isotropy_icl import cli
 from isotropy_icl._project import shipped_root
+from isotropy_icl.errors import IclError
 from isotropy_icl.runs.provenance import code_provenance
-from isotropy_icl.site.build import _kept_run, _publish, build_book
-from isotropy_icl.site.download import save_figures, standalone
-from isotropy_icl.site.sources import copy_sources, read_notebooks, select
+from isotropy_icl.site.build import build_book
+from isotropy_icl.site.sources import read_files, with_values
 
 CHAPTER = """\
 # %% [markdown]
@@ -32,9 +34,7 @@ size: int = None
 # %%
 import os, warnings
 import pandas as pd
-from isotropy_icl.chapter import plots
-from isotropy_icl.chapter import Chapter
-from isotropy_icl.chapter import literal
+from isotropy_icl.chapter import Chapter, literal, plots
 from isotropy_icl.stats import at_most
 
 chapter = Chapter(globals(), size={"smoke": 31, "recorded": 3100})
@@ -47,21 +47,15 @@ chapter.claim("small", "Lemma 7", "Few.", check=at_most(counts, 9), evidence=f"S
 chapter.say(f"The word is {literal(word)}, on {os.environ['OMP_NUM_THREADS']} thread.")
 
 # %% [markdown]
-# See [the next one](second.ipynb) and [the claims](../claims.md).
+# See [a](first.v2.ipynb), [b](../claims.md#claims), [c](https://example.org/c.md), `[d](d.md)`.
 
 # %% tags=["solution"]
 chapter.solution(f"It is {6 * 7}.")
 """
 
 
-def command(folder, *arguments, **environment):
-    return subprocess.run(
-        [sys.executable, "-m", "isotropy_icl", *arguments],
-        cwd=folder,
-        env={**os.environ, **environment},
-        capture_output=True,
-        text=True,
-    )
+def build(out="_build", profile="recorded", only=(), assignments=(), device="cpu", **options):
+    build_book(profile, only, Path(out), assignments, device, None, **options)
 
 
 def contents(folder):
@@ -71,14 +65,15 @@ def contents(folder):
 def make_book(folder):
     for name, text in {
         "_toc.yml": "format: jb-book\nroot: index\nchapters:\n"
-        "- file: notebooks/first\n- file: notebooks/second\n- file: claims\n",
+        "- file: notebooks/first\n- file: notebooks/first.v2\n- file: claims\n",
         "book/index.md": "# Front\n",
         "book/references.bib": "",
         "book/private.csv": "",
+        "book/_static/.private/key": "",
         "notebooks/private.py": "",
         "book/claims.md": "# Claims\n\n```{include} _generated/claims.md\n```\n",
         "notebooks/first.py": CHAPTER,
-        "notebooks/second.py": "# %% [markdown]\n# # Second chapter\n\n# %%\nanswer = 42\n",
+        "notebooks/first.v2.py": "# %% [markdown]\n# # Second chapter\n\n# %%\nanswer = 42\n",
     }.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
@@ -94,27 +89,30 @@ def built(tmp_path_factory):
     kernel.parent.mkdir(parents=True)
     kernel.write_text(json.dumps({"argv": ["false"], "display_name": "x", "language": "python"}))
     before = contents(folder)
-    finished = command(
-        folder,
-        *("build", "--profile", "smoke", "--only", "first"),
-        *("--set", "counts=[5,4]", "--set", "word=<u>*x*</u>"),
-        JUPYTER_PATH=str(folder.parent),
-        OMP_NUM_THREADS="7",
-        ISOTROPY_ICL_REPOSITORY="https://github.com/OWNER/NAME",
+    options = ["--profile=smoke", "--only=first", "--set=counts=[5,4]", "--set=word=<u>*x*</u>"]
+    environment = {
+        "JUPYTER_PATH": str(folder.parent),
+        "OMP_NUM_THREADS": "7",
+        "ISOTROPY_ICL_REPOSITORY": "https://github.com/OWNER/NAME",
+    }
+    command = [sys.executable, "-m", "isotropy_icl", "build", *options]
+    finished = subprocess.run(
+        command, cwd=folder, env=os.environ | environment, capture_output=True, text=True
     )
     assert finished.returncode == 0, finished.stderr
-    return folder, before, finished
+    assert {path: c for path, c in contents(folder).items() if "_build" not in path.parts} == before
+    return folder, finished.stderr
 
 
-def test_the_sources_are_untouched(built):
-    folder, before, _ = built
-    after = {path: data for path, data in contents(folder).items() if "_build" not in path.parts}
-    assert after == before
+@pytest.fixture
+def site(built, tmp_path, monkeypatch):
+    """A copy of the built book is the current folder."""
+    monkeypatch.chdir(shutil.copytree(built[0], tmp_path / "copy"))
+    return Path("_build/html")
 
 
-def test_the_page_shows_this_run(built):
-    folder, _, finished = built
-    page = (folder / "_build/html/notebooks/first.html").read_text()
+def test_the_page_shows_this_run(built, site):
+    page = (site / "notebooks/first.html").read_text()
     assert "Sum 9." in page
     assert "smoke run" in page
     assert page.count("kept comment") == 1
@@ -124,13 +122,12 @@ def test_the_page_shows_this_run(built):
     assert "It is 42." in BeautifulSoup(page, "html.parser").select_one("details.solution").text
     assert "colab.research.google.com/github/OWNER/NAME/blob/notebooks/first.ipynb" in page
     assert "straywarning" not in page
-    assert "straywarning" in finished.stderr
-    assert "[1/1] first" in finished.stderr
-    assert "left the chapter out" in (folder / "_build/html/notebooks/second.html").read_text()
+    assert "straywarning" in built[1]
+    assert "[1/1] first" in built[1]
+    assert "left the chapter out" in (site / "notebooks/first.v2.html").read_text()
 
 
-def test_claims_and_downloads(built):
-    site = built[0] / "_build/html"
+def test_claims_and_downloads(site):
     (claim,) = json.loads((site / "claims.json").read_text())["claims"]
     assert (claim["item"], claim["verdict"]) == ("Lemma 7", "holds")
     assert claim["link"] in (site / "claims.html").read_text()
@@ -143,87 +140,84 @@ def test_claims_and_downloads(built):
     assert "size: int = None" in text  # so that another profile brings its own
     commit = code_provenance()["commit"]
     assert "git+https://github.com/OWNER/NAME" + (f"@{commit}" if commit else "") in text
-    assert f"NAME/blob/{commit or 'HEAD'}/book/claims.md)" in text
+    assert "See a, b, [c](https://example.org/c.md), `[d](d.md)`." in text
     assert notebook.cells[-1].metadata.jupyter.source_hidden
     assert notebook.cells[-1].metadata.cellView == "form"
     assert b"/FontFile2" in (site / "downloads/first/plot.pdf").read_bytes()  # TrueType
+    names = ZipFile(site / "downloads/isotropy-icl.zip").namelist()
+    assert "isotropy-icl/notebooks/first.py" in names
+    assert "isotropy-icl/src/isotropy_icl/errors.py" in names
+    assert [name for name in names if "private" in name or "pycache" in name] == []
 
 
-def test_a_download_without_a_repository_links_only_to_the_web():
-    text = "[a](b.ipynb), [c](../d.md#e), [f](https://example.org/g.md), `[h](i.md)`"
-    _, cell = standalone([nbformat.v4.new_markdown_cell(text)], "", None)
-    assert cell.source == "a, c, [f](https://example.org/g.md), `[h](i.md)`"
-
-
-def test_figures_come_out_of_an_executed_notebook(built, tmp_path):
-    executed = built[0] / "_build/isotropy-icl-work/executed/first.ipynb"
-    assert save_figures(executed, tmp_path) == ["plot.png", "plot.pdf", "plot.csv"]
-    assert (tmp_path / "plot.csv").read_text() == "w\n'=1+1\n"
-    (tmp_path / "plot.csv").write_text("mine")
+def test_figures_come_out_of_an_executed_notebook(site):
+    executed, folder = Path("_build/isotropy-icl-work/executed/first.ipynb"), Path("figures")
+    cli.figures(executed)
+    assert {path.name for path in folder.iterdir()} == {"plot.png", "plot.pdf", "plot.csv"}
+    assert (folder / "plot.csv").read_text() == "w\n'=1+1\n"
+    (folder / "plot.csv").write_text("mine")
     with pytest.raises(icl.InputError, match=r"plot\.csv already exists"):
-        save_figures(executed, tmp_path)
+        cli.figures(executed)
     with pytest.raises(icl.InputError, match=r"is not an \.ipynb"):
-        save_figures(built[0] / "notebooks/first.py", tmp_path)
+        cli.figures(Path("notebooks/first.py"))
 
 
-def test_a_partial_build_keeps_the_finished_chapters(built, tmp_path):
-    folder = shutil.copytree(built[0], tmp_path / "copy")
-    assert command(folder, "build", "--only", "second").returncode == 0
-    site = folder / "_build/html"
+def test_a_partial_build_keeps_finished_chapters_and_users_files_but_no_stale_page(site):
+    shutil.copy(site / "index.html", site / "stale.html")
+    for mine in ("CNAME", "mine.html"):
+        (site / mine).write_text("mine")
+    build(only=["first.v2"])
+    assert [(site / n).exists() for n in ("CNAME", "mine.html", "stale.html")] == [
+        True,
+        True,
+        False,
+    ]
     page = (site / "notebooks/first.html").read_text()
     assert all(text in page for text in ("Sum 9.", "Kept from a build", "Some chapters are from"))
+    assert "Kept from" not in (site / "notebooks/first.v2.html").read_text()
     assert (site / "downloads/first/plot.csv").exists()
     ledger = json.loads((site / "claims.json").read_text())
     assert (ledger["profile"], len(ledger["claims"])) == ("mixed", 1)
 
-    shutil.rmtree(folder / "_build/isotropy-icl-work")
-    with pytest.raises(icl.InputError, match="finished chapter first"):
-        _kept_run("first", site, folder / "_build/isotropy-icl-work")
+    shutil.rmtree("_build/isotropy-icl-work")
+    with pytest.raises(icl.InputError, match="finished chapter first "):
+        build(only=["first.v2"])
 
 
-def test_chapters_run_side_by_side_and_every_failure_is_reported(tmp_path):
-    make_book(tmp_path)
-    for own, other in [("first", "second"), ("second", "first")]:
-        (tmp_path / f"notebooks/{own}.py").write_text(
-            f"# %%\nimport pathlib, time\npathlib.Path('{own}').touch()\nfor _ in range(1200):\n"
-            f"    assert not pathlib.Path('{other}').exists(), 'met {other}'\n    time.sleep(0.1)\n"
+def test_chapters_run_side_by_side_and_every_failure_is_named(site):
+    """Each waits for the other, and then ends without an exception."""
+    for own, other, end in [("first", "first.v2", "os._exit"), ("first.v2", "first", "sys.exit")]:
+        Path(f"notebooks/{own}.py").write_text(
+            f"# %%\nimport os, sys, time\nos.mkdir('{own}')\nfor _ in range(1200):\n"
+            f"    time.sleep(0 if os.path.exists('{other}') else 0.1)\n"
+            f"assert os.path.exists('{other}')\n\n# %%\n{end}(0)\n\n# %%\n1\n"
         )
-    finished = command(tmp_path, "build", "--workers", "2", "--keep-going")
-    assert finished.returncode == 1
-    assert all(f"met {name}" in finished.stderr for name in ("first", "second"))
+    expected = r"(?s)first.py failed in cell 2.*kernel died.*v2.py failed in cell 2.*exited early"
+    with pytest.raises(IclError, match=expected):
+        build(workers=2, keep_going=True)
 
 
-def test_one_failure_stops_the_other_chapters(tmp_path):
-    make_book(tmp_path)
-    (tmp_path / "notebooks/first.py").write_text(
-        "# %%\nimport time\ntime.sleep(300)\nopen('late', 'w')"
-    )
-    (tmp_path / "notebooks/second.py").write_text("# %%\n1 / 0\n")
-    finished = command(tmp_path, "build", "--workers", "2")
-    assert "second.py failed" in finished.stderr
-    assert "Traceback" not in finished.stderr
-    assert not (tmp_path / "late").exists()
+def test_one_failure_stops_the_other_chapters_and_keeps_the_last_good_site(
+    site, monkeypatch, capfd
+):
+    Path("notebooks/first.py").write_text("# %%\nimport time\ntime.sleep(300)\nopen('late', 'w')")
+    Path("notebooks/first.v2.py").write_text("# %%\nanswer = 42\n\n# %%\nanswer / 0\n")
+    before = contents(site)
+    monkeypatch.setattr(sys, "argv", ["isotropy-icl", "build", "--workers", "2"])
+    with pytest.raises(SystemExit, match=r"v2.py failed in cell 2.*`answer / 0`.\nZeroDivision"):
+        cli.main()
+    assert "Traceback" not in capfd.readouterr().err
+    assert not Path("late").exists()
+    assert contents(site) == before
 
 
-@pytest.mark.parametrize(
-    ("addition", "expected"),
-    [
-        ("# %%\nanswer / 0\n", ["second.py failed in cell 3", "`answer / 0`", "ZeroDivisionError"]),
-        ("# %%\nimport os\nos._exit(1)\n", ["second.py failed in cell 3", "kernel died"]),
-        ("# %%\nimport sys\nsys.exit()\n\n# %%\n1\n", ["second.py failed in cell 3"]),
-        ("# %% [markdown]\n# [dead](nowhere.md)\n", ["Jupyter Book failed", "nowhere.md"]),
-    ],
-)
-def test_a_failure_is_named_and_keeps_the_last_good_site(built, tmp_path, addition, expected):
-    folder = shutil.copytree(built[0], tmp_path / "copy")
-    with (folder / "notebooks/second.py").open("a") as notebook:
-        notebook.write("\n" + addition)
-    before = contents(folder / "_build/html")
-    finished = command(folder, "build", "--only", "second")
-    assert finished.returncode == 1
-    assert all(text in finished.stderr for text in expected), finished.stderr
-    assert "Traceback" not in finished.stderr
-    assert contents(folder / "_build/html") == before
+def test_a_warning_from_sphinx_is_named_and_keeps_the_last_good_site(site):
+    Path("notebooks/first.v2.py").write_text("# %% [markdown]\n# # Two\n# [dead](nowhere.md)\n")
+    before = contents(site)
+    with pytest.raises(IclError, match=r"Jupyter Book failed.*\n.*nowhere.md") as caught:
+        build(only=["first.v2"])
+    assert "Traceback" not in str(caught.value)
+    assert contents(site) == before
 
 
 @pytest.mark.parametrize(
@@ -239,65 +233,32 @@ def test_a_failure_is_named_and_keeps_the_last_good_site(built, tmp_path, additi
         ({"workers": 0}, "--workers must be"),
         ({"device": "cuda:99"}, "'cuda:99' was asked for"),
         ({"out": "book/out"}, "inside the book's sources"),
+        ({"out": "theirs"}, "not made by this command"),
     ],
 )
 def test_bad_options_are_refused_before_any_work(tmp_path, monkeypatch, change, message):
     monkeypatch.chdir(make_book(tmp_path))
-    options = {"profile": "smoke", "only": [], "assignments": [], "device": "cpu", **change}
-    out = tmp_path / options.pop("out", "out")
+    Path("theirs/html/mine").mkdir(parents=True)
+    before = set(tmp_path.rglob("*"))
     with pytest.raises(icl.InputError, match=message):
-        build_book(**options, out=out, results=None)
-    assert not out.exists()
+        build(**change)
+    assert set(tmp_path.rglob("*")) == before
 
 
-def test_publishing_keeps_users_files_and_drops_stale_pages(tmp_path):
-    def publish(name):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / f"{name}.html").write_text('<script src="_static/statements.js">')
-        _publish(tmp_path / name, tmp_path / "html")
-
-    publish("old")
-    for mine in ("CNAME", "mine.html"):
-        (tmp_path / "html" / mine).write_text("mine")
-    publish("new")
-    assert {path.name for path in (tmp_path / "html").iterdir()} == {
-        "CNAME",
-        "mine.html",
-        "new.html",
-    }
-
-
-def test_a_name_may_hold_dots(tmp_path):
-    make_book(tmp_path)
-    (tmp_path / "notebooks/second.py").rename(tmp_path / "notebooks/first.v2.py")
-    (tmp_path / "_toc.yml").write_text(
-        (tmp_path / "_toc.yml").read_text().replace("second", "first.v2")
-    )
-    (chosen,) = select(read_notebooks(tmp_path), ["first.v2"])
-    assert (chosen.name, chosen.title) == ("first.v2", "Second chapter")
-
-
-def test_the_archive_holds_the_book_and_nothing_else_of_the_readers(built):
-    names = ZipFile(built[0] / "_build/html/downloads/isotropy-icl.zip").namelist()
-    assert {"isotropy-icl/notebooks/first.py", "isotropy-icl/src/isotropy_icl/errors.py"} < set(
-        names
-    )
-    assert [name for name in names if "private" in name or "pycache" in name] == []
-
-
-def test_someone_elses_folder_is_never_replaced(tmp_path):
-    (tmp_path / "html").mkdir()
-    (tmp_path / "html/index.html").write_text("mine")
-    with pytest.raises(icl.InputError, match="not made by this command"):
-        build_book("smoke", [], tmp_path, [], "cpu", None)
+def test_values_replace_defaults_and_keep_comments():
+    cell = 'word: str = "é"  # ψ\nsizes: list[int] = (\n    None\n)  # K\nseed: int = 0'
+    expected = "word: str = 'ü'  # ψ\nsizes: list[int] = [2]  # K\nseed: int = 0"
+    assert with_values(cell, {"word": "ü", "sizes": [2]}) == expected
 
 
 def test_init_copies_everything_or_nothing(tmp_path):
-    copy_sources(tmp_path)
-    copy_sources(tmp_path)
+    cli.init(tmp_path)
+    cli.init(tmp_path)
+    everything = read_files(shipped_root(), ["_*.yml", "book/**", "notebooks/*.py"])
+    assert read_files(tmp_path, ["**"]).keys() == everything.keys()
     (tmp_path / "notebooks/setting.py").write_text("edited")
     (tmp_path / "_toc.yml").unlink()
     before = contents(tmp_path)
     with pytest.raises(icl.InputError, match=r"setting\.py already exists"):
-        copy_sources(tmp_path)
+        cli.init(tmp_path)
     assert contents(tmp_path) == before

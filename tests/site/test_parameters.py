@@ -2,7 +2,6 @@ import pytest
 
 import isotropy_icl as icl
 from isotropy_icl._values import read_value
-from isotropy_icl.site.sources import with_values
 
 
 @pytest.mark.parametrize(
@@ -34,9 +33,3 @@ def test_anything_else_is_refused_by_name(value, kind):
     with pytest.raises(icl.InputError, match="parameter width") as caught:
         read_value("width", value, kind)
     assert repr(value) in str(caught.value)
-
-
-def test_values_replace_defaults_and_keep_comments():
-    cell = 'word: str = "é"  # ψ\nsizes: list[int] = (\n    None\n)  # K\nseed: int = 0'
-    expected = "word: str = 'ü'  # ψ\nsizes: list[int] = [2]  # K\nseed: int = 0"
-    assert with_values(cell, {"word": "ü", "sizes": [2]}) == expected

@@ -3,16 +3,7 @@ import pytest
 from scipy import stats
 
 import isotropy_icl as icl
-from isotropy_icl.stats import (
-    Check,
-    Estimate,
-    agrees,
-    at_least,
-    at_most,
-    every,
-    falls,
-    rises,
-)
+from isotropy_icl.stats import Check, Estimate, agrees, at_least, at_most, every, falls, rises
 
 
 def measured(*values, stderr=0.01):
@@ -37,29 +28,21 @@ def measured(*values, stderr=0.01):
         (falls(measured([0.9, 0.1], [0.1, 0.9])), False),
         (rises(measured(0.1, 0.9)), True),
         (rises(measured(0.9, 0.1)), False),
+        (Check(None) & Check(False), False),
+        (Check(True) & Check(None), None),
+        # Absent evidence never passes.
+        (at_most([], 1), None),
+        (every([]), None),
+        (at_most([0, np.nan], 1), None),
+        (falls([3, np.nan, 1]), None),
+        (at_most(Estimate.mean([0.0]), 1), None),
     ],
 )
 def test_outcome_follows_the_evidence(check, expected):
     assert check.passed is expected
 
 
-@pytest.mark.parametrize(
-    "check",
-    [
-        at_most([], 1),
-        every([]),
-        at_most([0, np.nan], 1),
-        falls([3, np.nan, 1]),
-        at_most(Estimate.mean([0.0]), 1),
-    ],
-)
-def test_absent_evidence_never_passes(check):
-    assert check.passed is None
-
-
-def test_a_failure_outweighs_doubt_and_doubt_outweighs_a_pass():
-    assert (Check(None) & Check(False)).passed is False
-    assert (Check(True) & Check(None)).passed is None
+def test_a_check_is_no_truth_value():
     with pytest.raises(TypeError, match="three outcomes"):
         bool(Check(False))
 
@@ -82,3 +65,4 @@ def test_rates_keep_their_intervals_and_print_an_upper_limit():
     estimate = Estimate.of(rates)
     np.testing.assert_allclose(estimate.interval()[1], [rate.high for rate in rates])
     assert f"{estimate[1]:.3f}" == "0 [0, 3.7e-05]"
+    assert f"{Estimate(-1e-5, 0.01):.3f}".startswith("0.000 [-0.020")  # no minus zero

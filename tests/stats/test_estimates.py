@@ -64,10 +64,6 @@ def test_a_check_quotes_the_worst_case_and_the_interval_that_decided():
     assert falls([3, 1, 2, 0]).reading == "the value goes from 1 to 2"
 
 
-def test_nothing_prints_as_minus_zero():
-    assert f"{Estimate(-1e-5, 0.01):.3f}".startswith("0.000 [-0.020")
-
-
 def test_a_list_of_any_estimates_keeps_each_interval():
     tail = icl.pairwise_error([3, 2], 1, 1, 4)
     parts = [Estimate.mean([1, 2, 4]), Estimate.frequency(0, 3), tail, 7]

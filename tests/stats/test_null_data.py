@@ -5,10 +5,15 @@ import pytest
 from scipy import stats
 
 import isotropy_icl as icl
-from isotropy_icl.chapter.sweeps import sweep
+from isotropy_icl.chapter import Chapter
 from isotropy_icl.stats import Estimate, agrees, at_least, at_most, falls, rises
 
 REPEATS = 60
+PARAMETERS = {
+    "profile": "smoke",
+    "device": "cpu",
+    "__annotations__": {"profile": str, "device": str},
+}
 # Rank one without noise: the pairwise error is arccos(ψ)/π.
 LINE, ERROR = [1, 0], 0.25
 
@@ -67,7 +72,7 @@ def test_null_data_gives_almost_no_verdict(estimator):
         drawn.append(draw(random))
         return drawn[-1]
 
-    table = sweep(y, {"repeat": range(REPEATS), "nothing": [0, 1]}, hash)
+    table = Chapter(dict(PARAMETERS)).sweep(y, repeat=range(REPEATS), nothing=[0, 1])
     pairs = list(map(Estimate.read(table, column, "repeat", "nothing").__getitem__, range(REPEATS)))
     if column == "y":  # also without a table in between
         pairs += [drawn[at : at + 2] for at in range(0, len(drawn), 2)]

@@ -59,9 +59,9 @@ def rehearse(source, figures=None, again=False, **parameters):
 
     def display(shown, metadata, **_):
         record = metadata[toolkit.RECORD_KEY]
-        if record["kind"] == "claim":
+        if "claim" in record:
             found.claims[record["claim"]["name"]] = record["claim"]
-        if record["kind"] not in ("parameters", "figure") and "text/plain" in shown:
+        if record.keys().isdisjoint(["values", "figure"]) and "text/plain" in shown:
             found.texts.append(shown.get("text/markdown", shown["text/plain"]))
 
     def figure(chapter, figure, name, *, data, **words):
@@ -75,6 +75,7 @@ def rehearse(source, figures=None, again=False, **parameters):
     with (
         patch.object(toolkit, "display", display),
         patch.object(toolkit, "_encoded", lambda *_: ""),
+        patch.object(toolkit.plots, "stacked"),
         patch.object(toolkit.Chapter, "figure", figure),
     ):
         opened = []

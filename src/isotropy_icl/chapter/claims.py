@@ -1,7 +1,6 @@
-"""A claim: what the paper says, what was measured, and the verdict that follows."""
+"""The verdict that follows from a claim's checks."""
 
 import re
-from dataclasses import dataclass
 from enum import StrEnum
 
 from isotropy_icl.stats import Check
@@ -38,39 +37,10 @@ def judge(
     return success if passed else Verdict.FAILS
 
 
-@dataclass(frozen=True)
-class Claim:
-    name: str
-    reference: str
-    statement: str
-    evidence: str
-    verdict: str
-    correction: str | None = None
-    decided_by: str | None = None
-    control: str | None = None
-    control_passed: bool | None = None
-    slip: bool = False
-    control_found: str | None = None
+def is_ours(reference: str) -> bool:
+    """The book letters its own theorems, where the paper numbers them."""
+    return bool(re.match(rf"{OURS}|Theorem [A-Z]\b", reference))
 
-    @property
-    def item(self) -> str | None:
-        """The numbered item that the reference starts with: ``Theorem 21`` in ``Theorem 21(3)``."""
-        start = re.match(ITEM_NAME, self.reference)
-        return start[0] if start else None
 
-    @property
-    def is_ours(self) -> bool:
-        """The book letters its own theorems, where the paper numbers them."""
-        return bool(re.match(rf"{OURS}|Theorem [A-Z]\b", self.reference))
-
-    def details(self) -> str:
-        """All that bears on the statement, as paragraphs of Markdown."""
-        outcome = {False: "fails", None: "does not pass", True: "passes too, so the test is void"}
-        found = self.control_found or "the test is the same"
-        paragraphs = [
-            self.correction and f"*Correction.* {self.correction}",
-            f"{self.decided_by or ''} {self.evidence}".strip(),
-            self.control
-            and f"*Control.* With {self.control}, {found}, which {outcome[self.control_passed]}.",
-        ]
-        return "\n\n".join(filter(None, paragraphs))
+def badge(verdict: str) -> str:
+    return f'<span class="verdict {Verdict(verdict).name.lower()}">{verdict}</span>'

@@ -1,4 +1,4 @@
-"""Words for prose that holds values from a run."""
+"""Words and boxes for prose that holds values from a run."""
 
 import re
 from collections.abc import Iterable
@@ -32,3 +32,8 @@ def plural(count: int, noun: str) -> str:
     ('1 seed', '2,000 steps')
     """
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def boxed(classes: str, markdown: str, anchor: str = "") -> str:
+    named = anchor and f' id="{anchor}"'
+    return f'<div class="{classes}"{named}>\n\n{markdown}\n\n</div>\n\n'

@@ -1,7 +1,7 @@
 """What a notebook uses to read its parameters and to show numbers, figures and claims.
 
 Everything is displayed as ordinary output, so a notebook reads well in JupyterLab. Each output
-also carries a record, from which a build lays out the web page and lists the claims.
+also carries a record: what the web page shows in its place, and what else a build needs.
 """
 
 import base64
@@ -10,11 +10,13 @@ import io
 import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict
-from inspect import cleandoc
-from typing import Any
+from html import escape
+from inspect import cleandoc, signature
+from numbers import Integral, Real
+from typing import Any, SupportsFloat
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
 from IPython import get_ipython
 from IPython.display import display
@@ -26,17 +28,17 @@ from isotropy_icl._devices import resolve_device
 from isotropy_icl._project import check_profile
 from isotropy_icl._values import read_value
 from isotropy_icl.chapter import plots
-from isotropy_icl.chapter.claims import Claim, Verdict, judge
-from isotropy_icl.chapter.sweeps import sweep
+from isotropy_icl.chapter.claims import ITEM_NAME, Verdict, badge, judge
+from isotropy_icl.chapter.markup import boxed
 from isotropy_icl.errors import InputError
-from isotropy_icl.stats import Check
-from isotropy_icl.stats.estimates import format_number
+from isotropy_icl.stats import Check, Estimate
+from isotropy_icl.stats.estimates import format_number, has_uncertainty
 
 # The key under which an output's metadata holds its record.
 RECORD_KEY = "isotropy_icl"
 
 _DPI = 180
-_DOWNLOADS = (("csv", "text/csv", "Data (CSV)"), ("pdf", "application/pdf", "Figure (PDF)"))
+_DOWNLOADS = ((".csv", "text/csv", "Data (CSV)"), (".pdf", "application/pdf", "Figure (PDF)"))
 
 
 class Chapter:
@@ -76,8 +78,8 @@ class Chapter:
         unset = [name for name in self._by_profile if given[name] is None]
         values = given | {name: self._by_profile[name][self.profile] for name in unset}
         self._namespace.update(values)
-        summary = f"Profile `{self.profile}`, on `{self.device}`."
-        _show(summary, kind="parameters", values=values, given=given, device=str(self.device))
+        del given["device"]  # the reader of a download may have no GPU
+        _show(f"Profile `{self.profile}`, on `{self.device}`.", page="", values=values, given=given)
 
     def size(self, *, smoke: Any, recorded: Any, paper: Any) -> Any:
         """Choose by profile, for a size that is not worth a parameter."""
@@ -105,23 +107,29 @@ class Chapter:
 
         Rates and estimates bring their intervals: see `Estimate.columns`.
         """
-        return sweep(measure, axes, self.seed)
+        seeded = "seed" in signature(measure).parameters and "seed" not in axes
+        name = getattr(measure, "__name__", "value")
+        rows: list[dict[str, Any]] = []
+        for place in itertools.product(*map(enumerate, axes.values())):
+            point = {axis: value for axis, (_, value) in zip(axes, place, strict=True)}
+            label = f"{name} {list(axes)} {[_label(*step) for step in place]}"
+            found = measure(**point, **({"seed": self.seed(label)} if seeded else {}))
+            rows += [point | row for row in _rows(found, name)]
+        return pd.DataFrame(rows)
 
     def say(self, text: str) -> None:
         """A paragraph of Markdown that holds numbers from this run."""
-        text = _prose(text)
-        _show(text, kind="prose", text=text)
+        _show(_prose(text))
 
     def solution(self, text: str) -> None:
         """The answer to an exercise, folded. Call it in a cell tagged ``solution``."""
         text = _prose(text)
-        folded = f"<details><summary>Solution</summary>\n\n{text}\n\n</details>"
-        _show(folded, kind="prose", text=text)
+        _show(f"<details><summary>Solution</summary>\n\n{text}\n\n</details>", page=text)
 
     def provenance(self, text: str) -> None:
         """Say which results were recorded rather than computed here. The status page repeats it."""
         text = _prose(text)
-        _show(text, kind="provenance", text=text)
+        _show(text, page=boxed("provenance", text), provenance=text)
 
     def figure(
         self,
@@ -141,33 +149,29 @@ class Chapter:
         caption, alt, name = _prose(caption), " ".join(alt.split()), _slug(name)
         width, height = (round(100 * inches) for inches in figure.get_size_inches())
         plots.find_fonts(figure)
-        wide, pdf = _encoded(figure, "png"), _encoded(figure, "pdf")
-        with plots.stacked(figure):
-            narrow = _encoded(figure, "png")
+        files = {".png": _encoded(figure, "png"), ".pdf": _encoded(figure, "pdf")}
         plt.close(figure)
-        files = {"pdf": pdf, "csv": base64.b64encode(to_csv(data).encode()).decode()}
-        record = {"kind": "figure", "name": name, "caption": caption, "alt": alt, "width": width}
-        metadata = {
-            "image/png": {"width": width, "height": height},
-            RECORD_KEY: record | files | {"narrow": narrow},
-        }
-        display({"image/png": wide, "text/plain": alt}, raw=True, metadata=metadata)
-        _show(caption, kind="repeat")
+        files["-narrow.png"] = _encoded(plots.stacked(figure), "png")
+        files[".csv"] = base64.b64encode(to_csv(data).encode()).decode()
+        record = {"name": name, "caption": caption, "alt": alt, "width": width, "files": files}
+        metadata = {"image/png": {"width": width, "height": height}, RECORD_KEY: {"figure": record}}
+        display({"image/png": files[".png"], "text/plain": alt}, raw=True, metadata=metadata)
+        _show(caption, page="")
         links = " · ".join(
-            f'<a download="{name}.{kind}" href="data:{media};base64,{files[kind]}">{title}</a>'
-            for kind, media, title in _DOWNLOADS
+            f'<a download="{name}{ending}" href="data:{media};base64,{files[ending]}">{title}</a>'
+            for ending, media, title in _DOWNLOADS
         )
-        display({"text/html": links}, raw=True, metadata={RECORD_KEY: {"kind": "repeat"}})
+        display({"text/html": links}, raw=True, metadata={RECORD_KEY: {"page": ""}})
 
     def table(self, frame: pd.DataFrame, caption: str = "", number_format: str = ".3g") -> None:
         """Show a table without its index. Its cells are plain text; a missing one is a dash."""
         cells = frame.astype(object).map(lambda value: _cell(value, number_format))
         with pd.option_context("display.max_colwidth", None):
             html = cells.to_html(index=False, border=0, classes="table", justify="left")
-        record = {"kind": "table", "html": html, "caption": _prose(caption)}
         shown = {"text/html": html, "text/plain": cells.to_string(index=False)}
-        display(shown, raw=True, metadata={RECORD_KEY: record})
-        _show(record["caption"], kind="repeat")
+        display(shown, raw=True, metadata={RECORD_KEY: {"page": boxed("scrolls", html)}})
+        caption = _prose(caption)
+        _show(caption, page=boxed("result-note", caption))
 
     def claim(
         self,
@@ -196,26 +200,63 @@ class Chapter:
         if check is not None and check.passed is False and mended_check is not None:
             stated = f"As stated, {check.reading}, which fails." if check.reading else check.why
             reasons = f"{stated} As mended: {mended_check.why}"
-        claim = Claim(
-            _slug(name),
-            reference,
-            _prose(statement),
-            _prose(evidence),
-            verdict.value,
-            _prose(mended) if mended and verdict == Verdict.CORRECTED else None,
-            reasons or None,
-            wrong and _prose(wrong),
-            None if control_check is None else control_check.passed,
-            slip,
-            None if control_check is None else control_check.reading,
-        )
-        text = f"**{reference}: {claim.verdict}.** {claim.statement}\n\n{claim.details()}"
-        _show("> " + text.replace("\n", "\n> "), kind="claim", claim=asdict(claim))
+        item = re.match(ITEM_NAME, reference)  # Theorem 21, in Theorem 21(3)
+        claim: dict[str, Any] = {
+            "name": _slug(name),
+            "reference": reference,
+            "item": item and item[0],
+            "statement": _prose(statement),
+            "evidence": _prose(evidence),
+            "verdict": verdict.value,
+            "correction": _prose(mended) if mended and verdict == Verdict.CORRECTED else None,
+            "decided_by": reasons or None,
+            "control": wrong and _prose(wrong),
+            "control_passed": None if control_check is None else control_check.passed,
+            "control_found": None if control_check is None else control_check.reading,
+            "slip": slip,
+        }
+        card = f"<strong>{escape(reference)}</strong> {badge(verdict)} {_card(claim)}"
+        page = boxed(f"claim {verdict.name.lower()}", card, f"claim-{name}")
+        quote = f"> **{reference}: {verdict}.** {_card(claim)}".replace("\n", "\n> ")
+        _show(quote, page=page, claim=claim)
+
+
+def _card(claim: dict[str, Any]) -> str:
+    """The statement and all that bears on it, as paragraphs of Markdown."""
+    outcomes = {False: "fails", None: "does not pass", True: "passes too, so the test is void"}
+    wrong, found = claim["control"], claim["control_found"] or "the test is the same"
+    paragraphs = [
+        claim["statement"],
+        claim["correction"] and f"*Correction.* {claim['correction']}",
+        f"{claim['decided_by'] or ''} {claim['evidence']}".strip(),
+        wrong and f"*Control.* With {wrong}, {found}, which {outcomes[claim['control_passed']]}.",
+    ]
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def _label(position: int, value: Any) -> str:
+    """The same on every machine, which an object's address or a float's last digit is not."""
+    if isinstance(value, Real):
+        return f"{position}: {float(value):.6g}"
+    return f"{position}: {value if isinstance(value, str) else ''}"
+
+
+def _rows(found: Any, name: str) -> list[dict[str, Any]]:
+    if isinstance(found, pd.DataFrame):
+        return found.to_dict("records")
+    if isinstance(found, list) and all(isinstance(row, Mapping) for row in found):
+        return [row for part in found for row in _rows(part, name)]
+    columns: dict[str, Any] = {}
+    for key, value in (found if isinstance(found, Mapping) else {name: found}).items():
+        value = value.tolist() if hasattr(value, "tolist") else value
+        columns |= Estimate.of(value).columns(key) if has_uncertainty(value) else {key: value}
+    several = any(np.ndim(value) for value in columns.values())
+    return pd.DataFrame(columns).to_dict("records") if several else [columns]
 
 
 def _show(markdown: str, **record: Any) -> None:
     shown = {"text/markdown": markdown, "text/plain": markdown}
-    display(shown, raw=True, metadata={RECORD_KEY: record})
+    display(shown, raw=True, metadata={RECORD_KEY: {"page": markdown} | record})
 
 
 def _prose(text: str) -> str:
@@ -234,7 +275,7 @@ def _slug(name: str) -> str:
 def _cell(value: Any, number_format: str) -> str:
     if pd.isna(value) is True:
         return "–"
-    if isinstance(value, str | int | list | tuple):
+    if isinstance(value, Integral) or not isinstance(value, SupportsFloat | Estimate):
         return str(value)
     return (format_number if isinstance(value, float) else format)(value, number_format)
 

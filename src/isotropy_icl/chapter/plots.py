@@ -1,7 +1,8 @@
 """One look for every figure, and the curve with an uncertainty band that most of them draw."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
 from itertools import cycle
 from typing import Any
 
@@ -147,20 +148,14 @@ def log_x(axes: Axes, ticks: ArrayLike) -> None:
     axes.xaxis.set_minor_locator(NullLocator())
 
 
-@contextmanager
-def stacked(figure: Figure) -> Iterator[None]:
-    """Lay the panels out in one narrow column for a while, as a phone shows them."""
-    places = {axes: spec for axes in figure.axes if (spec := axes.get_subplotspec()) is not None}
-    width, height = figure.get_size_inches()
+def stacked(figure: Figure) -> Figure:
+    """A copy with the panels in one narrow column, as a phone shows them."""
+    narrow = deepcopy(figure)
+    places = {axes: spec for axes in narrow.axes if (spec := axes.get_subplotspec()) is not None}
     rows = max((spec.get_gridspec().nrows for spec in places.values()), default=1)
-    column = figure.add_gridspec(max(len(places), 1), 1)
+    column = narrow.add_gridspec(max(len(places), 1), 1)
     for row, axes in enumerate(places):
         axes.set_subplotspec(column[row])
         axes.tick_params(labelleft=True, labelbottom=True)
-    figure.set_size_inches(_PHONE_WIDTH, height / rows * column.nrows)
-    try:
-        yield
-    finally:
-        figure.set_size_inches(width, height)
-        for axes, spec in places.items():
-            axes.set_subplotspec(spec)
+    narrow.set_size_inches(_PHONE_WIDTH, figure.get_figheight() / rows * column.nrows)
+    return narrow

@@ -1,12 +1,15 @@
 """The ``isotropy-icl`` command. Commands import what they need, so that help is instant."""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from isotropy_icl import __version__
-from isotropy_icl.cli import audit, book, diagnose, runs
+from isotropy_icl._project import shipped_root
+from isotropy_icl.cli import audit, diagnose, runs
+from isotropy_icl.cli.options import Assignments, Device, Profile, Results
 from isotropy_icl.errors import IclError
 
 app = typer.Typer(
@@ -15,26 +18,73 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.add_typer(book.app)
 app.add_typer(runs.app)
 app.add_typer(diagnose.app)
 app.add_typer(audit.app)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+@app.callback(invoke_without_command=True)
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
+) -> None:
+    """Build the isotropy-icl book, and run its experiments."""
+    if version:
         print(f"isotropy-icl {__version__}")
         raise typer.Exit
 
 
-@app.callback()
-def _options(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+@app.command()
+def build(
+    profile: Profile = "recorded",
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NOTEBOOK", help="Execute just this notebook. May be repeated."),
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The site lands in DIR/html.")] = Path(
+        "_build"
+    ),
+    assignments: Assignments = None,
+    device: Device = "auto",
+    results: Results = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Chapters at a time. Default: one for each core."),
+    ] = None,
+    keep_going: Annotated[
+        bool, typer.Option("--keep-going", help="Run every chapter, and report all that fail.")
     ] = False,
 ) -> None:
-    """Build the isotropy-icl book, and run its experiments."""
+    """Execute the notebooks and build the website."""
+    from isotropy_icl.runs.provenance import code_provenance
+    from isotropy_icl.site.build import build_book
+
+    commit = code_provenance()["commit"]
+    build_book(
+        profile, only or [], out, assignments or [], device, results, workers, keep_going, commit
+    )
+    print(f"The book is at {out / 'html' / 'index.html'}")
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Copy the book's sources to DIR. `build`, run there, uses the copy."""
+    from isotropy_icl.site.sources import book_files, write_files
+
+    write_files(folder, book_files(shipped_root()))
+    print(f"The notebooks are in {folder / 'notebooks'}. Run `isotropy-icl build` in {folder}.")
+
+
+@app.command()
+def figures(
+    notebook: Annotated[Path, typer.Argument(metavar="NOTEBOOK.ipynb")],
+    to: Annotated[Path, typer.Option(metavar="DIR", help="Where the files go.")] = Path("figures"),
+) -> None:
+    """Save an executed notebook's figures as PDF and PNG, and their data as CSV."""
+    from isotropy_icl.site.pages import read_figures
+    from isotropy_icl.site.sources import write_files
+
+    write_files(to, files := read_figures(notebook))
+    print(f"Saved {', '.join(files)} in {to}")
 
 
 def main() -> None:

@@ -1,13 +1,11 @@
 """``isotropy-icl build``: execute the notebooks, stage a copy of the book, and render it."""
 
-import json
 import os
 import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,10 +22,9 @@ from isotropy_icl._project import check_profile
 from isotropy_icl._values import parse_assignments, read_value
 from isotropy_icl.errors import IclError, InputError, unknown_name
 from isotropy_icl.site import sources
-from isotropy_icl.site.download import ARCHIVE, write_archive
-from isotropy_icl.site.execute import Executed, default_workers, execute_all
-from isotropy_icl.site.ledger import write_ledger
-from isotropy_icl.site.pages import EXTRA, write_chapter, write_placeholder
+from isotropy_icl.site.execute import default_workers, execute_all
+from isotropy_icl.site.ledger import ledger_files
+from isotropy_icl.site.pages import DOWNLOADS, chapter_files
 
 _WORK = "isotropy-icl-work"
 _REPOSITORY_VARIABLE = "ISOTROPY_ICL_REPOSITORY"
@@ -40,88 +37,69 @@ def build_book(
     assignments: Sequence[str],
     device: str,
     results: Path | None,
-    *,
     workers: int | None = None,
     keep_going: bool = False,
     commit: str | None = None,
-) -> Path:
+) -> None:
     """Build the site in ``out/html``. Until the last step, the site already there is untouched."""
     check_profile(profile)
-    hardware = describe_hardware(device)
+    today, hardware = f"{datetime.now(UTC):%Y-%m-%d}", describe_hardware(device)
     workers = default_workers(profile, device) if workers is None else workers
     whole_number("--workers", workers)
     root, site, work = sources.find_sources(), out / "html", out.resolve() / _WORK
-    notebooks = sources.read_notebooks(root)
-    chosen = sources.select(notebooks, only)
+    book = {notebook.name: notebook for notebook in sources.read_notebooks(root)}
+    chosen = sources.read_notebooks(root, only)
     if results is None and profile == "smoke":
         results = work / "results"  # a smoke run starts from nothing
     options = {"profile": profile, "device": device, "results": results and str(results)}
     parameters = _parameters(chosen, options, assignments)
     config = _configuration(root)
-    if any(work.is_relative_to(root.resolve() / part) for part in (*sources.SOURCE_FOLDERS, "src")):
+    if any(work.is_relative_to(root.resolve() / part) for part in ("book", "notebooks", "src")):
         raise InputError(f"--out {out} is inside the book's sources. Choose a folder outside them.")
     if site.exists() and any(site.iterdir()) and not (site / "claims.json").exists():
         raise InputError(f"{site} was not made by this command. Move it, or use another --out.")
 
-    # Jupyter Book reads the name of its folder as a pattern, so it works in a plain one.
-    with _sole_writer(out), TemporaryDirectory() as temporary:
-        left_out = (notebook.name for notebook in notebooks if notebook.name not in parameters)
-        runs = {name: run for name in left_out if (run := _kept_run(name, site, work))}
-        for scratch in ("executed", "results"):
-            shutil.rmtree(work / scratch, ignore_errors=True)
-        finished = execute_all(chosen, parameters, work, workers, keep_going)
-        today = f"{datetime.now(UTC):%Y-%m-%d}"
-        origin = f"Kept from a build on {today}, at the `{profile}` profile, on {hardware}."
-        for name, content in finished.items():
-            changed = bool(parameters[name].keys() - options.keys())
-            runs[name] = Executed(name, content, profile, origin, commit, changed)
-
-        stage, shown = Path(temporary), [runs[n.name] for n in notebooks if n.name in runs]
-        _stage(root, _announced(config, shown), stage)
-        for notebook in notebooks:
-            if notebook.name in runs:
-                write_chapter(runs[notebook.name], stage, config["repository"]["url"])
-            else:
-                write_placeholder(notebook, stage)
-        write_ledger(shown, stage, profile, device)
-        _publish(_render(stage), site)
-        (work / "kept").mkdir(exist_ok=True)
-        for name in finished:
-            (work / "kept" / f"{name}.json").write_text(json.dumps(vars(runs[name])))
-    return site
-
-
-def _kept_run(name: str, site: Path, work: Path) -> Executed | None:
-    """The run that the site shows, or ``None`` if it has no such chapter."""
-    if not (site / "downloads" / f"{name}.ipynb").exists():
-        return None
+    (work / "kept").mkdir(parents=True, exist_ok=True)
     try:
-        fields = json.loads((work / "kept" / f"{name}.json").read_text())
-        return Executed(**nbformat.from_dict(fields | {"kept": True}))
-    except (OSError, ValueError, TypeError, KeyError):
-        raise InputError(
-            f"{site} has a finished chapter {name} that --only would lose, since its run is not in "
-            f"{work}. Build the whole book, or use another --out."
-        ) from None
-
-
-def _publish(new: Path, site: Path) -> None:
-    """Copy over the old site. Only pages that a build made are deleted, so a user's files stay."""
-    for folder in {page.parent.relative_to(new) for page in new.rglob("*.html")}:
-        for page in (site / folder).glob("*.html"):
-            if b"_static/statements.js" in page.read_bytes():
-                page.unlink()
-    shutil.copytree(new, site, dirs_exist_ok=True)
-
-
-@contextmanager
-def _sole_writer(out: Path) -> Iterator[None]:
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(out / f".{_WORK}.lock", timeout=0):
-            yield
+        lock = FileLock(work / "lock").acquire(timeout=0)
     except Timeout:
         raise IclError(f"Another build is writing to {out}. Wait, or use another --out.") from None
+    # Jupyter Book reads the name of its folder as a pattern, so it works in a plain one.
+    with lock, TemporaryDirectory() as stage:
+        for name in book.keys() - parameters.keys():
+            if (site / "downloads" / f"{name}.ipynb").exists():
+                book[name] = _kept_run(work / "kept" / f"{name}.ipynb")
+        for scratch in ("executed", "results"):
+            shutil.rmtree(work / scratch, ignore_errors=True)
+        finished = execute_all(chosen, parameters, work / "executed", workers, keep_going)
+        for run in finished:
+            changed = bool(parameters[run.name].keys() - options.keys())
+            how = {"profile": profile, "commit": commit, "changed": changed, "kept": ""}
+            run.content.metadata.build = how
+            book[run.name] = run
+        runs = [notebook for notebook in book.values() if "build" in notebook.content.metadata]
+        origin = f"on {today}, at the `{profile}` profile, on {hardware}."
+        files = sources.read_files(root / "book", ["**/*"])
+        files |= sources.read_files(root, ["_toc.yml"]) | ledger_files(runs, root, profile, origin)
+        files["_config.yml"] = yaml.safe_dump(_announced(config, runs)).encode()
+        for notebook in book.values():
+            files |= chapter_files(notebook, config["repository"]["url"])
+        sources.write_files(Path(stage), files)
+        sources.write_archive(root, Path(stage, DOWNLOADS, sources.ARCHIVE))
+        _publish(_render(Path(stage)), site)
+        for run in finished:
+            run.content.metadata.build.kept = f"Kept from a build {origin}"
+            nbformat.write(run.content, work / "kept" / f"{run.name}.ipynb")
+
+
+def _kept_run(path: Path) -> sources.Notebook:
+    try:
+        return sources.Notebook(path.stem, nbformat.read(path, 4))
+    except (OSError, ValueError):
+        raise InputError(
+            f"The site has a finished chapter {path.stem} that --only would lose, since its run is "
+            f"not in {path.parent}. Build the whole book, or use another --out."
+        ) from None
 
 
 def _parameters(
@@ -150,7 +128,7 @@ def _parameters(
 
 def _configuration(root: Path) -> dict[str, Any]:
     config = sources.read_yaml(root / "_config.yml")
-    url = os.environ.get(_REPOSITORY_VARIABLE) or config.get("repository", {}).get("url") or ""
+    url = os.environ.get(_REPOSITORY_VARIABLE) or (config.get("repository") or {}).get("url") or ""
     if url and not re.fullmatch(r"https://[\w.:-]+(/[\w.~-]+)+/?", url):
         raise InputError(f"The repository must look like https://HOST/OWNER/NAME, not {url!r}.")
     config["repository"] = {"url": url.rstrip("/").removesuffix(".git")}
@@ -160,27 +138,17 @@ def _configuration(root: Path) -> dict[str, Any]:
     return config
 
 
-def _announced(config: dict[str, Any], runs: list[Executed]) -> dict[str, Any]:
+def _announced(config: dict[str, Any], runs: list[sources.Notebook]) -> dict[str, Any]:
     """With a banner on every page, if the results are not the book's own."""
-    smoke = [run.profile == "smoke" for run in runs]
+    smoke = [run.content.metadata.build.profile == "smoke" for run in runs]
+    theme = config["sphinx"]["config"].setdefault("html_theme_options", {})
     if any(smoke):
         subject = "This is" if all(smoke) else "Some chapters are from"
         notice = f"{subject} a smoke run: tiny sizes that test the code. Do not quote its results."
-    elif any(run.changed for run in runs):
-        notice = "This build changes some of the book's parameters."
-    else:
-        return config
-    config["sphinx"]["config"].setdefault("html_theme_options", {})["announcement"] = notice
+        theme["announcement"] = notice
+    elif any(run.content.metadata.build.changed for run in runs):
+        theme["announcement"] = "This build changes some of the book's parameters."
     return config
-
-
-def _stage(root: Path, config: dict[str, Any], stage: Path) -> None:
-    for path in sources.source_files(root):
-        if path.is_relative_to(root / "book"):
-            sources.copy_file(path, stage / path.relative_to(root / "book"))
-    sources.copy_file(root / "_toc.yml", stage / "_toc.yml")
-    (stage / "_config.yml").write_text(yaml.safe_dump(config))
-    write_archive(root, stage / EXTRA / ARCHIVE)
 
 
 def _render(stage: Path) -> Path:
@@ -197,3 +165,12 @@ def _render(stage: Path) -> Path:
         details = before.strip() or "\n".join(causes) or finished.stdout
         raise IclError(f"Jupyter Book failed, so the site was not changed.\n{details}")
     return stage / "_build" / "html"
+
+
+def _publish(new: Path, site: Path) -> None:
+    """Copy over the old site. Only pages that a build made are deleted, so a user's files stay."""
+    for folder in {page.parent.relative_to(new) for page in new.rglob("*.html")}:
+        for page in (site / folder).glob("*.html"):
+            if b"_static/statements.js" in page.read_bytes():
+                page.unlink()
+    shutil.copytree(new, site, dirs_exist_ok=True)

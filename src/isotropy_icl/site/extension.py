@@ -9,8 +9,7 @@ from docutils import nodes
 from sphinx.application import Sphinx
 from sphinx.environment import BuildEnvironment
 
-from isotropy_icl.chapter.claims import ITEM_NAME
-from isotropy_icl.site.pages import badge
+from isotropy_icl.chapter.claims import ITEM_NAME, badge
 
 # Not a theorem that another work numbers, as in "Lemma 20 in Soudry et al."
 _MENTION = re.compile(rf"({ITEM_NAME}|Theorem [A-Z])\b(?!\.\d| (?:of|in) [A-Z])")
@@ -65,12 +64,8 @@ def _link_statements(app: Sphinx, tree: nodes.document, page: str) -> None:
             for part in _MENTION.split(child) if isinstance(child, nodes.Text) else [child]:
                 if isinstance(part, str) and part in unlinked:
                     unlinked.remove(part)
-                    home = app.builder.get_relative_uri(page, _homes[part])
-                    parts.append(
-                        nodes.reference(
-                            "", part, refuri=f"{home}#{nodes.make_id(part)}", internal=True
-                        )
-                    )
+                    to = f"{app.builder.get_relative_uri(page, _homes[part])}#{nodes.make_id(part)}"
+                    parts.append(nodes.reference("", part, refuri=to, internal=True))
                 else:
                     parts.append(nodes.Text(part) if isinstance(part, str) else part)
         paragraph[:] = parts

@@ -3,70 +3,59 @@
 import json
 import platform
 from collections import Counter
-from dataclasses import asdict
-from datetime import UTC, datetime
 from html import escape
 from importlib.metadata import version
 from pathlib import Path
 
 from isotropy_icl import __version__
-from isotropy_icl._devices import describe_hardware
-from isotropy_icl.chapter.claims import OURS, Claim, Verdict
-from isotropy_icl.site.execute import Executed
-from isotropy_icl.site.pages import EXTRA, badge
-from isotropy_icl.site.sources import read_yaml
+from isotropy_icl.chapter.claims import OURS, Verdict, badge, is_ours
+from isotropy_icl.site.execute import run_time
+from isotropy_icl.site.pages import records
+from isotropy_icl.site.sources import Notebook, read_yaml
 
 _PACKAGES = ("torch", "numpy", "scipy", "transformers", "papermill", "jupyter-book")
 
 Row = tuple[str, ...]
 
 
-def write_ledger(runs: list[Executed], stage: Path, profile: str, device: str) -> None:
-    """Write the fragments that pages in ``book/`` include, and ``claims.json``."""
-    items = read_yaml(stage / "paper.yml") if (stage / "paper.yml").exists() else {}
+def ledger_files(runs: list[Notebook], root: Path, profile: str, origin: str) -> dict[str, bytes]:
+    """The fragments that pages in ``book/`` include, and ``claims.json``."""
+    items = read_yaml(root / "book/paper.yml") if (root / "book/paper.yml").exists() else {}
     papers: dict[str, list[Row]] = {item: [] for item in items}
     ours, entries, counts = [], [], Counter[str]()
     for run in runs:
         subject = run.title.rpartition(": ")[2]  # without the number of the paper's theorem
-        for claim in (Claim(**record["claim"]) for record in run.records("claim")):
-            link = f"notebooks/{run.name}.html#claim-{claim.name}"
-            entries.append(asdict(claim) | {"item": claim.item, "link": link})
-            if claim.is_ours:
-                topic = subject if claim.reference == OURS else claim.reference
-                ours.append(_row(topic[0].upper() + topic[1:], claim, link))
+        for claim in records(run.content, "claim"):
+            entries.append(claim | {"link": f"notebooks/{run.name}.html#claim-{claim['name']}"})
+            if is_ours(reference := claim["reference"]):
+                topic = subject if reference == OURS else reference
+                ours.append(_row(topic[0].upper() + topic[1:], entries[-1]))
             else:
-                papers.setdefault(claim.reference, []).append(_row(claim.reference, claim, link))
-                counts[claim.verdict] += not claim.slip
+                papers.setdefault(reference, []).append(_row(reference, entries[-1]))
+                counts[claim["verdict"]] += not claim["slip"]
     rows: list[Row] = []
     for item, judged in papers.items():
         rows += judged or [(item, *(items[item] or ["", "not in this build"]))]
-    fragments = {
-        "tally": _tally(counts),
-        "claims": "\n\n".join(
-            [
-                "## The paper's results",
-                _table(("item", "statement", "verdict"), rows),
-                "## This book's theorems and findings",
-                _table(("topic", "statement", "verdict"), ours),
-            ]
-        ),
-        "status": _status(runs, profile, device),
-    }
-    (stage / "_generated").mkdir()
-    for name, text in fragments.items():
-        (stage / "_generated" / f"{name}.md").write_text(text + "\n", encoding="utf-8")
-    shown = profile if all(run.profile == profile for run in runs) else "mixed"
+    shown = profile if all(r.content.metadata.build.profile == profile for r in runs) else "mixed"
     ledger = {"format_version": 1, "profile": shown, "claims": entries}
-    (stage / EXTRA / "claims.json").write_text(json.dumps(ledger, indent=1))
+    texts = {
+        "_generated/tally.md": _tally(counts),
+        "_generated/claims.md": f"## The paper's results\n\n{_table('item', rows)}\n\n"
+        f"## This book's theorems and findings\n\n{_table('topic', ours)}",
+        "_generated/status.md": _status(runs, origin),
+        "_extra/claims.json": json.dumps(ledger, indent=1),
+    }
+    return {name: f"{text}\n".encode() for name, text in texts.items()}
 
 
-def _row(title: str, claim: Claim, link: str) -> Row:
-    mended = f" *Correction.* {claim.correction}" if claim.correction else ""
-    return f'<a href="{link}">{escape(title)}</a>', claim.statement + mended, badge(claim.verdict)
+def _row(title: str, claim: dict[str, str]) -> Row:
+    mended = f" *Correction.* {claim['correction']}" if claim["correction"] else ""
+    link = f'<a href="{claim["link"]}">{escape(title)}</a>'
+    return link, claim["statement"] + mended, badge(claim["verdict"])
 
 
-def _table(head: Row, rows: list[Row]) -> str:
-    lines = [head, ("---",) * len(head), *rows]
+def _table(first: str, rows: list[Row], others: Row = ("statement", "verdict")) -> str:
+    lines = [(first, *others), ("---",) * 3, *rows]
     cells = ([" ".join(cell.split()).replace("|", r"\|") for cell in line] for line in lines)
     return "\n".join(f"| {' | '.join(line)} |" for line in cells) if rows else "None in this build."
 
@@ -86,16 +75,14 @@ def _tally(counts: Counter[str]) -> str:
     )
 
 
-def _status(runs: list[Executed], profile: str, device: str) -> str:
+def _status(runs: list[Notebook], origin: str) -> str:
     rows: list[Row] = []
     for run in runs:
-        origin = " ".join(record["text"] for record in run.records("provenance"))
+        source = " ".join(records(run.content, "provenance")) or "Computed live."
         page = f"[{run.title}](notebooks/{run.name}.ipynb)"
-        notes = f"{run.origin if run.kept else ''} {origin or 'Computed live.'}"
-        rows.append((page, f"{run.content.metadata.papermill.duration:.0f} s", notes))
+        rows.append((page, run_time(run), f"{run.content.metadata.build.kept} {source}"))
     versions = ", ".join(f"{name} {version(name)}" for name in _PACKAGES)
     return (
-        f"Built on {datetime.now(UTC):%Y-%m-%d} at the `{profile}` profile, on "
-        f"{describe_hardware(device)}.\n\n{_table(('chapter', 'run time', 'results'), rows)}\n\n"
+        f"Built {origin}\n\n{_table('chapter', rows, ('run time', 'results'))}\n\n"
         f"Versions: isotropy-icl {__version__}, Python {platform.python_version()}, {versions}."
     )

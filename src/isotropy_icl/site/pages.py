@@ -1,34 +1,42 @@
-"""Turning an executed notebook into a web page."""
+"""What an executed notebook becomes: a web page, a download that runs by itself, and figures."""
 
 import base64
 import copy
 import re
 from html import escape
 from pathlib import Path
+from typing import Any
 
 import nbformat
 from nbformat import NotebookNode
-from nbformat.v4 import new_markdown_cell, new_notebook
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from isotropy_icl.chapter.claims import Claim, Verdict
-from isotropy_icl.errors import IclError
-from isotropy_icl.site.download import ARCHIVE, figure_files, standalone
-from isotropy_icl.site.execute import PORTABLE_KERNEL, Executed, record_of
-from isotropy_icl.site.sources import Notebook, has_tag, with_values
+from isotropy_icl import __version__
+from isotropy_icl.chapter.markup import boxed
+from isotropy_icl.chapter.notebook import RECORD_KEY
+from isotropy_icl.errors import IclError, InputError
+from isotropy_icl.site.sources import ARCHIVE, Notebook, has_tag, with_values
 
+# Sphinx copies what is in _extra to the site's root.
+DOWNLOADS = "_extra/downloads"
 # The publishing workflow pushes the executed notebooks to this branch, for Colab to open.
 _NOTEBOOK_BRANCH = "notebooks"
-# Files here are copied to the site's root as they are.
-EXTRA = "_extra"
+_PORTABLE = {
+    "kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"},
+    "language_info": {"name": "python", "pygments_lexer": "ipython3", "file_extension": ".py"},
+}
 # An entry of the bibliography, whose anchor Sphinx does not know in time to check a link.
 _CITATION = re.compile(r"\[([^][]+)\]\(\.\./related-work\.md#([a-z]+\d{4}[a-z]+)\)")
+# A Markdown link with no scheme, outside code.
+_LOCAL_LINK = re.compile(r"(`+).*?\1|\[([^][]+)\]\([\w./-]+\.(?:ipynb|md)(?:#[\w-]*)?\)", re.DOTALL)
 _FIGURE = """\
 <figure class="result" id="figure-{name}"><picture>
-<source media="(max-width: 576px)" srcset="{address}-narrow.png">
-<img src="{address}.png" alt="{alt}" width="{width}"></picture><figcaption class="result-note">
+<source media="(max-width: 576px)" srcset="{folder}/{name}-narrow.png">
+<img src="{folder}/{name}.png" alt="{alt}" width="{width}"></picture>\
+<figcaption class="result-note">
 
-{caption} <a href="{address}.csv" download>Data (CSV)</a> ·
-<a href="{address}.pdf" download>Figure (PDF)</a>
+{caption} <a href="{folder}/{name}.csv" download>Data (CSV)</a> ·
+<a href="{folder}/{name}.pdf" download>Figure (PDF)</a>
 
 </figcaption></figure>"""
 _FOLDS = {
@@ -39,117 +47,147 @@ _FOLDS = {
 }
 
 
-def write_chapter(run: Executed, stage: Path, repository: str) -> None:
-    names = [(r["kind"], r.get("claim", r)["name"]) for r in run.records("figure", "claim")]
-    if repeated := sorted({name for name in names if names.count(name) > 1}):
-        raise IclError(f"notebooks/{run.name}.py uses these names twice: {repeated}.")
-    files = stage / EXTRA / "downloads" / run.name
-    files.mkdir(parents=True)
-    page = [part for cell in _tidy_cells(run, "values") for part in _page_cells(cell, files)]
-    if page and page[0].cell_type == "markdown":
-        title, _, opening = page[0].source.partition("\n")
-        note = _boxed("provenance", run.origin) if run.kept else ""
-        page[0].source = "\n\n".join([title, _links(run.name, repository), note, opening])
-    for cell in (cell for cell in page if cell.cell_type == "markdown"):
-        cell.source = _CITATION.sub(r'<a href="../related-work.html#\2">\1</a>', cell.source)
-    _write(page, stage / "notebooks" / f"{run.name}.ipynb")
-    # Only the values that were given, so that another profile still brings its own sizes.
-    download = standalone(_tidy_cells(run, "given"), repository, run.commit)
-    _write(download, files.parent / f"{run.name}.ipynb")
+def records(notebook: NotebookNode, key: str) -> list[Any]:
+    """What the notebook's `Chapter` recorded under ``key``."""
+    outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
+    return [record[key] for record in map(_record, outputs) if key in record]
 
 
-def write_placeholder(notebook: Notebook, stage: Path) -> None:
-    text = f"# {notebook.title}\n\nThis build left the chapter out, because of `--only`."
-    _write([new_markdown_cell(text)], stage / "notebooks" / f"{notebook.name}.ipynb")
+def _record(output: NotebookNode) -> dict[str, Any]:
+    return output.get("metadata", {}).get(RECORD_KEY, {})
 
 
-def _tidy_cells(run: Executed, which: str) -> list[NotebookNode]:
-    """One parameters cell, with the run's values, and no warnings, bars or papermill notes."""
-    values = {name: v for r in run.records("parameters") for name, v in r[which].items()}
-    values.pop("results", None)  # a folder on the builder's disk
-    if which == "given":
-        values.pop("device", None)  # the reader may have no GPU
-    cells = [copy.deepcopy(c) for c in run.content.cells if not has_tag(c, "injected-parameters")]
+def chapter_files(run: Notebook, repository: str) -> dict[str, bytes]:
+    """A chapter's page and downloads, by their places in the staged book."""
+    if "build" not in run.content.metadata:
+        text = f"# {run.title}\n\nThis build left the chapter out, because of `--only`."
+        return {f"notebooks/{run.name}.ipynb": _notebook([new_markdown_cell(text)])}
+    for kind in ("figure", "claim"):
+        names = [record["name"] for record in records(run.content, kind)]
+        if repeated := sorted({name for name in names if names.count(name) > 1}):
+            raise IclError(f"notebooks/{run.name}.py gives two {kind}s one name: {repeated}.")
+    figures = _figure_files(run.content, ".png", "-narrow.png", ".pdf", ".csv")
+    return {
+        f"notebooks/{run.name}.ipynb": _notebook(_page(run, repository)),
+        f"{DOWNLOADS}/{run.name}.ipynb": _notebook(_download(run, repository)),
+        **{f"{DOWNLOADS}/{run.name}/{name}": content for name, content in figures.items()},
+    }
+
+
+def _cells(run: Notebook, which: str) -> list[NotebookNode]:
+    """A copy, whose parameters cell has these values of the run, but no folder of the builder's."""
+    found = records(run.content, which)
+    values = {name: v for record in found for name, v in record.items() if name != "results"}
+    cells = copy.deepcopy(run.content.cells)
     for cell in cells:
-        cell.metadata = NotebookNode(tags=list(cell.metadata.get("tags", [])))
         if has_tag(cell, "parameters"):
             cell.source = with_values(cell.source, values)
-        if cell.cell_type == "code":
-            cell.outputs = [
-                output
-                for output in cell.outputs
-                if output.get("name") != "stderr"
-                and not any("jupyter.widget" in kind for kind in output.get("data", {}))
-            ]
     return cells
 
 
-def _page_cells(cell: NotebookNode, files: Path) -> list[NotebookNode]:
+def _notebook(cells: list[NotebookNode]) -> bytes:
+    filled = [cell for cell in cells if cell.source]
+    return nbformat.writes(new_notebook(cells=filled, metadata=_PORTABLE)).encode()
+
+
+def _page(run: Notebook, repository: str) -> list[NotebookNode]:
+    page = [part for cell in _cells(run, "values") for part in _page_cells(cell, run.name)]
+    if page and page[0].cell_type == "markdown":
+        title, _, opening = page[0].source.partition("\n")
+        kept = run.content.metadata.build.kept
+        note = kept and boxed("provenance", kept)
+        page[0].source = "\n\n".join([title, _links(run.name, repository), note, opening])
+    for cell in (cell for cell in page if cell.cell_type == "markdown"):
+        cell.source = _CITATION.sub(r'<a href="../related-work.html#\2">\1</a>', cell.source)
+    return page
+
+
+def _page_cells(cell: NotebookNode, chapter: str) -> list[NotebookNode]:
     """The cell, followed by what its `Chapter` calls showed, as Markdown."""
     if cell.cell_type != "code":
         return [cell]
-    shown = [new_markdown_cell(_markdown(out, files)) for out in cell.outputs if record_of(out)]
-    cell.outputs = [output for output in cell.outputs if not record_of(output)]
+    shown = []
+    for record in filter(None, map(_record, cell.outputs)):
+        if figure := record.get("figure"):
+            fields = figure | {"folder": f"../downloads/{chapter}", "alt": escape(figure["alt"])}
+        shown.append(new_markdown_cell(_FIGURE.format_map(fields) if figure else record["page"]))
+    cell.outputs = [output for output in cell.outputs if not _record(output)]
     if has_tag(cell, "solution"):
         opening = new_markdown_cell('<details class="solution"><summary>Solution</summary>')
         return [opening, cell, *shown, new_markdown_cell("</details>")]
     if cell.source.startswith("chapter.say(") and not cell.outputs:
         return shown
-    if has_tag(cell, "hide-input") or has_tag(cell, "parameters"):
+    if has_tag(cell, "hide-input", "parameters"):
         what = next((what for call, what in _FOLDS.items() if call in cell.source), "the code")
         cell.metadata.tags = ["hide-input"]
         cell.metadata.mystnb = {"code_prompt_show": f"Show {what}", "code_prompt_hide": "Hide"}
     return [cell, *shown]
 
 
-def _markdown(output: NotebookNode, files: Path) -> str:
-    record = record_of(output)
-    match record["kind"]:
-        case "prose":
-            return record["text"]
-        case "provenance":
-            return _boxed("provenance", record["text"])
-        case "claim":
-            claim = Claim(**record["claim"])
-            head = f"<strong>{escape(claim.reference)}</strong> {badge(claim.verdict)}"
-            style = f"claim {Verdict(claim.verdict).name.lower()}"
-            text = f"{head} {claim.statement}\n\n{claim.details()}"
-            return _boxed(style, text, f"claim-{claim.name}")
-        case "table":
-            return _boxed("scrolls", record["html"]) + _boxed("result-note", record["caption"])
-        case "figure":
-            narrow = {f"{record['name']}-narrow.png": base64.b64decode(record["narrow"])}
-            for file, data in (figure_files(output) | narrow).items():
-                (files / file).write_bytes(data)
-            address = f"../downloads/{files.name}/{record['name']}"
-            return _FIGURE.format_map(record | {"address": address, "alt": escape(record["alt"])})
-    return ""
-
-
-def badge(verdict: str) -> str:
-    return f'<span class="verdict {Verdict(verdict).name.lower()}">{verdict}</span>'
-
-
-def _boxed(classes: str, markdown: str, anchor: str = "") -> str:
-    named = anchor and f' id="{anchor}"'
-    return f'<div class="{classes}"{named}>\n\n{markdown}\n\n</div>\n\n'
-
-
 def _links(name: str, repository: str) -> str:
-    links = {"Download the notebook": f"../downloads/{name}.ipynb", "its library": f"../{ARCHIVE}"}
+    links = [
+        f'<a href="../downloads/{name}.ipynb" download>Download the notebook</a>',
+        f'<a href="../downloads/{ARCHIVE}" download>its library</a>',
+    ]
     if repository:
-        links["Source"] = f"{repository}/blob/HEAD/notebooks/{name}.py"
+        links.append(f'<a href="{repository}/blob/HEAD/notebooks/{name}.py">Source</a>')
     if repository.startswith("https://github.com/"):
         colab = repository.replace("github.com", "colab.research.google.com/github", 1)
-        links["Open in Colab"] = f"{colab}/blob/{_NOTEBOOK_BRANCH}/{name}.ipynb"
-    anchors = (
-        f'<a href="{to}"{" download" * (to[0] == ".")}>{text}</a>' for text, to in links.items()
+        links.append(f'<a href="{colab}/blob/{_NOTEBOOK_BRANCH}/{name}.ipynb">Open in Colab</a>')
+    return boxed("chapter-links", " · ".join(links))
+
+
+def _download(run: Notebook, repository: str) -> list[NotebookNode]:
+    cells = _cells(run, "given")  # so that another profile still brings its own sizes
+    for cell in cells:
+        if cell.cell_type == "markdown":
+            cell.source = _unlinked(cell.source)
+        if has_tag(cell, "hide-input", "solution"):
+            cell.metadata.update(jupyter={"source_hidden": True}, cellView="form")
+        for output in filter(_record, cell.get("outputs", [])):
+            del output.metadata[RECORD_KEY]
+            if text := output.data.get("text/markdown"):
+                output.data = dict.fromkeys(output.data, _unlinked(text))
+    return [_installation(repository, run.content.metadata.build.commit), *cells]
+
+
+def _unlinked(markdown: str) -> str:
+    """The book's other pages are not beside a download, so links to them become text."""
+    return _LOCAL_LINK.sub(lambda found: found[2] or found[0], markdown)
+
+
+def _installation(repository: str, commit: str | None) -> NotebookNode:
+    release = f"isotropy-icl {__version__}" + (f", commit {commit[:12]}" if commit else "")
+    if not repository:
+        return new_markdown_cell(
+            f"This notebook needs {release}. The chapter's web page offers it under *its library*, "
+            f"as [{ARCHIVE}]({ARCHIVE}). Save that beside this file, and run "
+            f"`pip install ./{ARCHIVE}`."
+        )
+    return new_code_cell(
+        f"# Built with {release}. An installed copy is left as it is.\n"
+        "import importlib.util\nimport sys\n\n"
+        "# Colab has all that a chapter needs, and the site's builder would replace its packages.\n"
+        'flags = "--no-deps" if "google.colab" in sys.modules else ""\n'
+        'if importlib.util.find_spec("isotropy_icl") is None:\n'
+        f"    %pip install --quiet {{flags}} git+{repository}" + (f"@{commit}" if commit else "")
     )
-    return _boxed("chapter-links", " · ".join(anchors))
 
 
-def _write(cells: list[NotebookNode], path: Path) -> None:
-    language = {"name": "python", "pygments_lexer": "ipython3", "file_extension": ".py"}
-    metadata = nbformat.from_dict({"kernelspec": PORTABLE_KERNEL, "language_info": language})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    nbformat.write(new_notebook(cells=[c for c in cells if c.source], metadata=metadata), path)
+def _figure_files(notebook: NotebookNode, *endings: str) -> dict[str, bytes]:
+    return {
+        Path(figure["name"]).name + ending: base64.b64decode(figure["files"][ending])
+        for figure in records(notebook, "figure")
+        for ending in endings
+    }
+
+
+def read_figures(path: Path) -> dict[str, bytes]:
+    """An executed notebook's figures as PNG and PDF, and their data as CSV, by file name."""
+    try:
+        files = _figure_files(nbformat.read(path, 4), ".png", ".pdf", ".csv")
+    except (ValueError, AttributeError, nbformat.ValidationError):
+        raise InputError(f"{path} is not an .ipynb notebook.") from None
+    if not files:
+        raise InputError(f"{path} holds no figure of a chapter. Run it with papermill first.")
+    return files

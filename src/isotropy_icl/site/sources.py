@@ -1,25 +1,36 @@
-"""Finding the book's sources, reading its notebooks, and copying them out for editing."""
+"""The book's sources: finding them, reading their notebooks, and copying them out."""
 
 import ast
-import shutil
-from collections.abc import Mapping, Sequence
+import glob
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import jupytext
 import yaml
 from nbformat import NotebookNode
+from sphinx_external_toc.parsing import MalformedError, parse_toc_data
 
 from isotropy_icl._project import shipped_root
 from isotropy_icl.errors import InputError, unknown_name
 
-SOURCE_FILES = ("_config.yml", "_toc.yml")
-SOURCE_FOLDERS = ("book", "notebooks")
+ARCHIVE = "isotropy-icl.zip"
+# By pattern, so that nothing else that a reader keeps beside the sources is published.
+_BOOK = ("_config.yml", "_toc.yml", "book/_*", "book/_static/**/*", "book/*.bib", "book/paper.yml")
+_PROJECT = (
+    *("pyproject.toml", "requirements.txt", "Makefile", "LICENSE", "README.md", "CHANGELOG.md"),
+    *("CITATION.cff", "results/*/**/*", "tests/**/*.py", "tests/**/*.json", "benchmarks/*.py"),
+    ".ci/*",
+)
+_PACKAGE = ("*.py", "py.typed", "[!_]*/**/*.py", "*/data/*")
 
 
 @dataclass(frozen=True)
 class Notebook:
+    """A chapter. Once a build has run it, ``content.metadata.build`` says how."""
+
     name: str
     content: NotebookNode
 
@@ -32,9 +43,9 @@ class Notebook:
     @property
     def parameters(self) -> dict[str, Any]:
         """Each parameter's type, by name. It must be built in."""
-        cells = [cell for cell in self.content.cells if has_tag(cell, "parameters")]
+        source = next((c.source for c in self.content.cells if has_tag(c, "parameters")), "")
         try:
-            lines = _declarations(cells[0].source) if cells else {}
+            lines = _declarations(source)
             return {name: eval(ast.unparse(line.annotation), {}) for name, line in lines.items()}
         except (SyntaxError, NameError) as error:
             raise InputError(f"Cannot read the parameters cell of {self.name}: {error}") from None
@@ -56,18 +67,14 @@ def with_values(source: str, values: Mapping[str, Any]) -> str:
     return b"\n".join(lines).decode()
 
 
-def has_tag(cell: NotebookNode, tag: str) -> bool:
-    return tag in cell.metadata.get("tags", [])
+def has_tag(cell: NotebookNode, *tags: str) -> bool:
+    return any(tag in cell.metadata.get("tags", []) for tag in tags)
 
 
 def find_sources() -> Path:
     """The current folder if it holds a copy of the book, and otherwise the shipped one."""
-    here = Path.cwd()
-    return (
-        here
-        if all((here / part).exists() for part in SOURCE_FILES + SOURCE_FOLDERS)
-        else shipped_root()
-    )
+    parts = ("_config.yml", "_toc.yml", "book", "notebooks")
+    return Path.cwd() if all(Path(part).exists() for part in parts) else shipped_root()
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -80,13 +87,17 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content
 
 
-def listed_pages(root: Path) -> list[Path]:
-    """The source of each page in the table of contents."""
+def _pages(root: Path) -> list[str]:
+    """The source of each page in the table of contents, in its order."""
+    try:
+        entries = parse_toc_data(read_yaml(root / "_toc.yml"))
+    except MalformedError as error:
+        raise InputError(f"{root / '_toc.yml'} is not a table of contents: {error}") from None
     return [
-        root / "notebooks" / f"{_chapter_name(entry)}.py"
+        f"notebooks/{_chapter_name(entry)}.py"
         if entry.startswith("notebooks/")
-        else root / "book" / f"{entry.removesuffix('.md')}.md"
-        for entry in _listed_files(read_yaml(root / "_toc.yml"))
+        else f"book/{entry.removesuffix('.md')}.md"
+        for entry in entries
     ]
 
 
@@ -95,60 +106,48 @@ def _chapter_name(path: str) -> str:
     return Path(path).name.removesuffix(".py").removesuffix(".ipynb")
 
 
-def read_notebooks(root: Path) -> list[Notebook]:
-    """The notebooks that the table of contents lists, in its order."""
+def read_notebooks(root: Path, only: Sequence[str] = ()) -> list[Notebook]:
+    """The notebooks that the table of contents lists, or those of them that ``only`` names."""
+    paths = {_chapter_name(page): root / page for page in _pages(root) if page.endswith(".py")}
     notebooks = []
-    for path in listed_pages(root):
+    for name in dict.fromkeys(map(_chapter_name, only)) or paths:
+        if name not in paths:
+            raise unknown_name("notebook", name, paths)
         try:
-            if path.suffix == ".py":
-                text = path.read_text(encoding="utf-8-sig")
-                notebooks.append(Notebook(path.stem, jupytext.reads(text, fmt="py:percent")))
+            text = paths[name].read_text(encoding="utf-8-sig")
+            notebooks.append(Notebook(name, jupytext.reads(text, fmt="py:percent")))
         except (OSError, ValueError, yaml.YAMLError) as error:
-            raise InputError(f"_toc.yml lists {path}, which cannot be read: {error}") from None
+            raise InputError(f"Cannot read {paths[name]}, which _toc.yml lists: {error}") from None
     return notebooks
 
 
-def select(notebooks: list[Notebook], only: Sequence[str]) -> list[Notebook]:
-    names = [notebook.name for notebook in notebooks]
-    for asked in only:
-        if _chapter_name(asked) not in names:
-            raise unknown_name("notebook", asked, names)
-    wanted = set(map(_chapter_name, only)) or set(names)
-    return [notebook for notebook in notebooks if notebook.name in wanted]
+def read_files(folder: Path, patterns: Iterable[str], under: str = "") -> dict[str, bytes]:
+    """The files that match and are not hidden, by their paths from ``folder``."""
+    found = (glob.glob(each, root_dir=folder, recursive=True) for each in patterns)  # noqa: PTH207
+    paths = (folder / name for names in found for name in sorted(names))
+    return {under + p.relative_to(folder).as_posix(): p.read_bytes() for p in paths if p.is_file()}
 
 
-def copy_sources(folder: Path) -> None:
-    """Copy the shipped sources into ``folder``, or nothing at all if one would replace a file."""
-    root = shipped_root()
-    copies = {folder / path.relative_to(root): path for path in source_files(root)}
-    for target, source in copies.items():
-        if target.exists() and not (
-            target.is_file() and target.read_bytes() == source.read_bytes()
-        ):
-            raise InputError(f"{target} already exists, so nothing was copied. Use another folder.")
-    for target, source in copies.items():
-        if not target.exists():
-            copy_file(source, target)
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write all of them, or none if one would replace another file."""
+    new = {folder / name: content for name, content in files.items()}
+    for path in filter(Path.exists, list(new)):
+        if not path.is_file() or path.read_bytes() != new.pop(path):
+            raise InputError(f"{path} already exists, so nothing was written. Use another folder.")
+    for path, content in new.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
 
 
-def source_files(root: Path) -> list[Path]:
-    inside = (path for folder in SOURCE_FOLDERS for path in sorted((root / folder).rglob("*")))
-    return [root / name for name in SOURCE_FILES] + [
-        path
-        for path in inside
-        if path.is_file()
-        and not any(part.startswith((".", "__")) for part in path.relative_to(root).parts)
-    ]
+def book_files(root: Path) -> dict[str, bytes]:
+    """What a copy of the book consists of."""
+    return read_files(root, [*_BOOK, *map(glob.escape, _pages(root))])
 
 
-def copy_file(source: Path, target: Path) -> None:
-    """Copy the content alone, since an installed source may be read-only."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(source, target)
-
-
-def _listed_files(node: Any) -> list[str]:
-    if isinstance(node, dict):
-        own = [str(node[key]) for key in ("root", "file") if key in node]
-        return own + _listed_files(list(node.values()))
-    return [name for item in node for name in _listed_files(item)] if isinstance(node, list) else []
+def write_archive(root: Path, path: Path) -> None:
+    """The library, its recorded results and the book in ``root``, as pip installs them."""
+    package = read_files(Path(__file__).parents[1], _PACKAGE, "src/isotropy_icl/")
+    files = book_files(root) | read_files(shipped_root(), _PROJECT) | package
+    with ZipFile(path, "w", ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, content in files.items():
+            archive.writestr(f"isotropy-icl/{name}", content)

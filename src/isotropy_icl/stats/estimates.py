@@ -65,7 +65,7 @@ class Estimate:
         if hasattr(measured, "high"):
             return cls.between(measured.value, measured.low, measured.high)
         fields = zip(*(cls.of(part)._fields() for part in measured), strict=True)
-        return cls._from_fields(*map(np.array, fields))
+        return cls(*map(np.array, fields))
 
     @classmethod
     def between(cls, value: ArrayLike, low: ArrayLike, high: ArrayLike) -> "Estimate":
@@ -171,15 +171,14 @@ class Estimate:
         freedom = np.where(np.isnan(freedom), np.inf, freedom)[()]
         if ends := interval_columns(table, name):
             spanned = cls._reaching(value, part(ends[0]), part(ends[1]), freedom)
-            return cls._from_fields(
-                value, spanned.stderr if stderr is None else stderr, freedom, trials, spanned.skew
-            )
+            stderr = spanned.stderr if stderr is None else stderr
+            return cls(value, stderr, freedom, trials, spanned.skew)
         if stderr is None:
             raise InputError(
                 f"The column {name!r} has no uncertainty: the table has neither {name}_low and "
                 f"{name}_high, nor {name}_se. If its numbers are exact, use the column itself."
             )
-        return cls._from_fields(value, stderr, freedom, trials, 0.0)
+        return cls(value, stderr, freedom, trials)
 
     def columns(self, name: str) -> dict[str, Any]:
         """Columns for a table: ``name``, and its 95% interval in ``name_low`` and ``name_high``.
@@ -187,20 +186,17 @@ class Estimate:
         Beside them are the standard error ``name_se`` and, where they apply, the number of
         independent trials ``name_n`` and the degrees of freedom ``name_df``.
         """
+        value, stderr, freedom, trials, _ = self._fields()
         low, high = self.interval()
-        parts = {"": self.value, "_low": low, "_high": high, "_se": self.stderr}
-        if self.n_trials is None or np.isfinite(self.degrees_of_freedom).any():
-            parts["_df"] = self.degrees_of_freedom
-        if self.n_trials is not None:
-            parts["_n"] = self.n_trials
-        shape = np.shape(self.value)
-        return {
-            name + suffix: np.broadcast_to(part, shape).flatten() if shape else float(part)
-            for suffix, part in parts.items()
-        }
+        parts = {"": value, "_low": low, "_high": high, "_se": stderr}
+        if np.isnan(trials).all() or np.isfinite(freedom).any():
+            parts["_df"] = freedom
+        if not np.isnan(trials).all():
+            parts["_n"] = trials
+        return {name + end: p.flatten() if value.ndim else float(p) for end, p in parts.items()}
 
     def __getitem__(self, index: Any) -> "Estimate":
-        return self._from_fields(*(field[index] for field in self._fields()))
+        return Estimate(*(field[index] for field in self._fields()))
 
     def __sub__(self, other: Any) -> "Estimate":
         """The difference of two independent estimates."""
@@ -240,12 +236,6 @@ class Estimate:
         trials = np.nan if self.n_trials is None else self.n_trials
         fields = self.value, self.stderr, self.degrees_of_freedom, trials, self.skew
         return np.broadcast_arrays(*(np.asarray(field, dtype=np.float64) for field in fields))
-
-    @classmethod
-    def _from_fields(
-        cls, value: Any, stderr: Any, freedom: Any, trials: Any, skew: Any
-    ) -> "Estimate":
-        return cls(value, stderr, freedom, None if np.isnan(trials).all() else trials, skew)
 
     @classmethod
     def _reaching(cls, value: Any, low: Any, high: Any, freedom: Any) -> "Estimate":
