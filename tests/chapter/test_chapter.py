@@ -28,9 +28,11 @@ def shown(monkeypatch):
 
 
 def test_parameters_are_converted_and_filled_in_by_profile(shown):
-    values = namespace()
+    values = namespace(n="None", title="[draft]", year=2024, ranks=2)
+    values["__annotations__"] |= {"title": str, "year": str, "ranks": list[float]}
     module.Chapter(values, n={"smoke": 3, "recorded": 30})
-    assert (values["counts"], values["n"]) == ([2, 1], 3)
+    expected = {"counts": [2, 1], "n": 3, "title": "[draft]", "year": "2024", "ranks": [2.0]}
+    assert {name: values[name] for name in expected} == expected
 
 
 @pytest.mark.parametrize(
@@ -38,7 +40,8 @@ def test_parameters_are_converted_and_filled_in_by_profile(shown):
     [
         ({"profile": "smok"}, "'smok'. Did you mean 'smoke'"),
         ({"device": "cuda:99"}, "cuda:99"),
-        ({"counts": "many"}, "counts.*'many'"),
+        ({"counts": "many"}, "parameter counts.*'many'"),
+        ({"n": 2.5}, "parameter n cannot be 2.5"),
     ],
 )
 def test_bad_parameters_are_named(shown, change, message):

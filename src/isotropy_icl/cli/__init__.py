@@ -68,9 +68,9 @@ def build(
 @app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Copy the book's sources to DIR. `build`, run there, uses the copy."""
-    from isotropy_icl.site.sources import book_files, write_files
+    from isotropy_icl.site.sources import book_patterns, read_files, write_files
 
-    write_files(folder, book_files(shipped_root()))
+    write_files(folder, read_files(shipped_root(), book_patterns(shipped_root())))
     print(f"The notebooks are in {folder / 'notebooks'}. Run `isotropy-icl build` in {folder}.")
 
 

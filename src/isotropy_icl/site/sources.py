@@ -121,11 +121,14 @@ def read_notebooks(root: Path, only: Sequence[str] = ()) -> list[Notebook]:
     return notebooks
 
 
-def read_files(folder: Path, patterns: Iterable[str], under: str = "") -> dict[str, bytes]:
-    """The files that match and are not hidden, by their paths from ``folder``."""
+def _matching(folder: Path, patterns: Iterable[str]) -> list[str]:
+    """The files' paths from ``folder``. Unlike pathlib, glob skips hidden ones."""
     found = (glob.glob(each, root_dir=folder, recursive=True) for each in patterns)  # noqa: PTH207
-    paths = (folder / name for names in found for name in sorted(names))
-    return {under + p.relative_to(folder).as_posix(): p.read_bytes() for p in paths if p.is_file()}
+    return sorted({name for names in found for name in names if (folder / name).is_file()})
+
+
+def read_files(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in _matching(folder, patterns)}
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -139,15 +142,19 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
         path.write_bytes(content)
 
 
-def book_files(root: Path) -> dict[str, bytes]:
+def book_patterns(root: Path) -> list[str]:
     """What a copy of the book consists of."""
-    return read_files(root, [*_BOOK, *map(glob.escape, _pages(root))])
+    return [*_BOOK, *map(glob.escape, _pages(root))]
 
 
 def write_archive(root: Path, path: Path) -> None:
     """The library, its recorded results and the book in ``root``, as pip installs them."""
-    package = read_files(Path(__file__).parents[1], _PACKAGE, "src/isotropy_icl/")
-    files = book_files(root) | read_files(shipped_root(), _PROJECT) | package
-    with ZipFile(path, "w", ZIP_DEFLATED, compresslevel=1) as archive:
-        for name, content in files.items():
-            archive.writestr(f"isotropy-icl/{name}", content)
+    parts = [
+        (root, "", book_patterns(root)),
+        (shipped_root(), "", list(_PROJECT)),
+        (Path(__file__).parents[1], "src/isotropy_icl", list(_PACKAGE)),
+    ]
+    with ZipFile(path, "w", ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
+        for folder, place, patterns in parts:
+            for name in _matching(folder, patterns):
+                archive.write(folder / name, Path("isotropy-icl", place, name))
