@@ -272,12 +272,12 @@ def _slug(name: str) -> str:
     return name
 
 
-def _cell(value: Any, number_format: str) -> str:
+def _cell(value: Any, spec: str) -> str:
     if pd.isna(value) is True:
         return "–"
     if isinstance(value, Integral) or not isinstance(value, SupportsFloat | Estimate):
         return str(value)
-    return (format_number if isinstance(value, float) else format)(value, number_format)
+    return format_number(value, spec) if isinstance(value, float) else format(value, spec)
 
 
 def _encoded(figure: Figure, kind: str) -> str:
