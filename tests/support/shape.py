@@ -26,11 +26,12 @@ def shape_faults(cells):
         if folded := {"hide-input", "solution"} & set(tags):
             if not cell.metadata.get("jupyter", {}).get("source_hidden"):
                 found.append("does not fold in JupyterLab")
-            if "solution" not in folded and (call := MEASURING.search(cell.source)):
+            is_set_up = "Chapter(" in cell.source
+            if "solution" not in folded and not is_set_up and (call := MEASURING.search(cell.source)):
                 found.append(f"is folded, but measures with {call[0]}")
             if "chapter.figure(" in cell.source and "chapter.claim(" in cell.source:
                 found.append("both draws and judges")
-            folded_names |= set() if "Chapter(" in cell.source else bound
+            folded_names |= set() if is_set_up else bound
         else:
             if needed := sorted(used & folded_names):
                 found.append(f"needs {needed} from a folded cell")

@@ -21,6 +21,8 @@ from isotropy_icl.errors import IclError, InputError
 from isotropy_icl.runs.experiment import Experiment
 
 _ATTEMPTS = 3
+# By default glibc returns a training step's memory to the system, and faults it in again.
+_WORKER = ONE_THREAD | {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 # Before any import, which might print.
 _START = f"""
 import os, signal, sys
@@ -76,7 +78,7 @@ class ProcessPool(ThreadPoolExecutor):
 
     def _start(self) -> Any:
         command, pipe = [sys.executable, "-P", "-c", _START, *map(str, sys.path)], subprocess.PIPE
-        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | ONE_THREAD)
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | _WORKER)
         self._started.append(process)
         return process
 
