@@ -188,7 +188,7 @@ for axes, kind in zip(panels, ["balanced", "skewed"], strict=True):
         axes.vlines(at, *found.interval(), color=color)
         axes.plot(at, found.value, "osD"[index], color=color, label=name)
     axes.axhline(0, color=plots.GREY, linestyle=":", gid="guide")
-    axes.set_xticks(places, [cure.replace("_", " ") for cure in cures])
+    axes.set_xticks(places, [cure.replace("_", "\n") for cure in cures])
     axes.set(title=f"{kind} queries", xlabel="cure", ylabel="gain in accuracy")
 panels[0].legend(loc="lower left")
 chapter.figure(
@@ -206,11 +206,11 @@ def batch_gains(queries, column):
     return at_least(found, 0, "the gain in accuracy")
 
 
-for kind, wording in [("balanced", "all classes equally"), ("skewed", "mostly the majority class")]:
+for kind, wording in [("balanced", "equally from all classes"), ("skewed", "in the prompt's mix")]:
     chapter.claim(
         f"batch-calibration-{kind}",
         "This book",
-        f"Batch calibration raises each model's accuracy when queries come from {wording}.",
+        f"Batch calibration raises each model's accuracy when queries come {wording}.",
         check=batch_gains(kind, "gain"),
         evidence=f"We used {sample}.",
         control=("cured and plain swapped at random", batch_gains(kind, "swapped")),
@@ -298,7 +298,7 @@ plots.curves(axes, grouped, "linear_recall", "rare_recall", by="model")
 axes.set_xticks([0, 0.5, 1])
 axes.set(xlabel="linear attention's recall, to the nearest half", ylabel="the model's recall")
 axes.set_ylim(0, 1.02)
-axes.legend(loc="upper left")
+axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
 chapter.figure(
     figure,
     "real-geometry",
@@ -323,14 +323,23 @@ chapter.claim(
 )
 found_links = [f"{Estimate.read(links, 'r', model=m):.2f} for {literal(m)}" for m in models]
 chapter.say(
-    f"With 95% intervals, the correlation is {listed(found_links)}. So geometry explains at most "
-    f"about {min(links['r_high'].max(), 1) ** 2:.0%} of the variance that the counts leave."
+    f"With 95% intervals, the correlation is {listed(found_links)}. Recalls from so few queries "
+    "are noisy, so the correlation of the true recalls may differ."
 )
 
 # %% [markdown]
 # A correlation does not show that the model computes linear attention: both may just find the same
-# sentences ambiguous. And this is one data set, one template and one family of small models, with
-# labels whose names mean something. So measure your own prompt before you change it.
+# sentences ambiguous.
+#
+# ## If you write few-shot prompts
+#
+# The recorded runs use one data set, one template and one family of small models. They suggest:
+#
+# 1. [Measure each class's recall](../manual/audit.md), since an average hides the rare ones.
+# 2. If all classes matter equally, calibrate, or add examples of the rare ones. Dropping examples
+#    is the weaker way to balance a prompt.
+# 3. If your queries are as skewed as your prompt, its lean is partly right. Batch calibration and
+#    dropping examples can then cost accuracy, and contextual calibration is safer.
 #
 # ## Exercises
 #

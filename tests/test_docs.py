@@ -114,7 +114,7 @@ def run_python(page, index, **names):
 def test_the_manual_of_runs_and_records(follow):
     printed = follow("runs.md")  # its `verify` also recomputes a sample of the shipped results
     assert "recomputed and agree" in printed
-    assert "could not be recomputed" not in printed
+    assert set(re.findall(r"^skipped +(\w+)", printed, re.M)) <= {"real_prompts"}  # needs its file
     assert "Copied 6 records" in printed
     found = run_python("runs.md", 1, profile="recorded", device="cpu", results=None)["found"]
     assert (len(found.records), found.missing) == (2, [])

@@ -30,7 +30,7 @@ def shipped(name):
     return make_plan(name, "recorded", {}, SHIPPED).results()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {"real_prompts"}))  # which has its own test
 def test_every_record_is_found_and_exports_as_it_always_has(name):
     found = shipped(name)
     beyond = set(found.plan.store.index(name)) - set(found.plan.units)

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import isotropy_icl as icl
 from isotropy_icl import cli
 from isotropy_icl.auditing.cures import Scored
+from isotropy_icl.auditing.report import Audit
 from isotropy_icl.experiments.real_prompts import TICKETS
 
 COUNTS = {"a": 12, "b": 4, "c": 2, "d": 1}
@@ -105,6 +106,16 @@ def test_a_cure_is_recommended_only_where_there_is_a_bias(given):
         return np.mean([found.recommended != "none" for found in audits])
 
     assert share_cured(0, 20) <= 0.05 and share_cured(3, 5) == 1
+
+
+def test_a_cure_that_clearly_loses_accuracy_comes_last():
+    # Log count saves every rare query and loses a third of the others. Contextual saves half.
+    margins = np.r_[np.tile([1, 5, 5], 40), np.tile([0.2, 1.5], 60), [0.5] * 3]
+    scored = Scored(np.c_[margins, 0 * margins], np.repeat([0, 1], 120), np.array([9, 1]))
+    found = Audit([scored], [scored.scores], pd.Series([0.95, 0.05]), ["", ""], None)
+    assert found.gains["log_count"]["mean recall"].value == pytest.approx(1 / 3)
+    assert found.gains["contextual"]["mean recall"].value == pytest.approx(1 / 4)
+    assert found.recommended == "contextual"
 
 
 def test_the_three_printed_lines_apply_the_cure():

@@ -1,17 +1,22 @@
 """The experiment behind the chapter on real prompts."""
 
+import hashlib
 import json
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.special import expit
 
 import isotropy_icl as icl
-from isotropy_icl.experiments import real_prompts
+from isotropy_icl._csv import to_csv
+from isotropy_icl._project import shipped_root
+from isotropy_icl.experiments import make_plan, real_prompts
 from isotropy_icl.runs.experiment import Record
 from isotropy_icl.runs.store import to_json
 from isotropy_icl.runs.verify import judge
+from isotropy_icl.stats import Estimate
 
 CPU, SMOKE = torch.device("cpu"), real_prompts.PROFILES["smoke"]
 
@@ -46,3 +51,45 @@ def test_without_the_file_a_record_cannot_be_verified_and_says_where_it_is(monke
     unit = next(real_prompts.units(real_prompts.PROFILES["recorded"], None))
     with pytest.raises(icl.InputError, match="task-specific-datasets"):
         next(real_prompts.verify(Record(unit, {}, {}, None, None), CPU))
+
+
+@pytest.fixture(scope="module")
+def shipped():
+    return make_plan("real_prompts", "recorded", {}, shipped_root() / "results").results()
+
+
+def test_every_shipped_record_is_found_without_the_file_and_exports_as_it_always_has(shipped):
+    assert len(shipped.records) == len(shipped.plan.store.index("real_prompts"))
+    first_two = to_csv(real_prompts.table(shipped.records[:40]).round(9))
+    assert hashlib.sha256(first_two.encode()).hexdigest()[:16] == "a62fcc7261feba9b"
+
+
+def power(by_set):
+    """How often a card on three models finds that one of them is above 0."""
+    return np.mean(Estimate.mean(by_set, axis=1).interval(1 - 0.001 / 3)[0] > 0)
+
+
+@pytest.mark.parametrize(("gain", "expected"), [(0, 0), (0.1, 0.35), (0.15, 0.9)])
+def test_the_chapter_states_its_power_to_find_a_gain(gain, expected):
+    # A cure changes 30% of the answers. Four rotations of 16 queries count as 32 independent ones.
+    rng = np.random.default_rng(0)
+    gains, luck = rng.normal(gain, 0.07, (2000, 20, 1)), rng.random((2000, 20, 32))
+    changes = 1.0 * (luck < (0.3 + gains) / 2) - (luck > 1 - (0.3 - gains) / 2)
+    assert power(changes.mean(axis=2)) == pytest.approx(expected, abs=0.04)
+
+
+@pytest.mark.parametrize(("slope", "r", "expected"), [(0, 0, 0), (1.5, 0.25, 0.3), (3, 0.46, 0.98)])
+def test_the_chapter_states_its_power_to_find_a_correlation(shipped, slope, r, expected):
+    linear = real_prompts.table(shipped.records[:20]).query("cure == 'none' and weight == 0.25")
+    x = linear.sort_values(["subset", "label", "count"])["recall"].to_numpy().reshape(20, 4, 4)
+    x, rng = x - x.mean(axis=(0, 1)), np.random.default_rng(0)
+    spreads = {(1, 1): 0.7, (4, 1): 1, (4, 4): 0.7}  # of sets, intents and prompts, in log odds
+    luck = sum(rng.normal(0, spread, (2000, 20, *shape)) for shape, spread in spreads.items())
+    queries = rng.random((4, 2000, 20, 4, 1))  # the same four at every count
+    y = (queries < expit([-1, -0.3, 0.5, 2] + slope * x + luck)).mean(axis=0)
+    y -= y.mean(axis=(1, 2), keepdims=True)
+    x, y = x / x.std(), y / y.std(axis=(1, 2, 3), keepdims=True)
+    found = (x * y).mean(axis=(1, 2, 3), keepdims=True)
+    terms = found + x * y - found * (x**2 + y**2) / 2
+    assert found.mean() == pytest.approx(r, abs=0.02)
+    assert power(terms.mean(axis=(2, 3))) == pytest.approx(expected, abs=0.04)

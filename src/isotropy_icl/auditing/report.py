@@ -15,13 +15,13 @@ from isotropy_icl.stats import Estimate
 class Audit:
     """The result of `audit`. Intervals are at 95%, and allow for prompts as well as queries.
 
-    Attributes:
-        recalls: The table ``cure, label, count, recall, low, high``.
-        gains: By cure, its paired gains in ``mean recall``, ``accuracy`` and ``majority`` recall.
-        excess: The majority's share of the answers, less its share of the queries.
-        recommended: The cure that gains most mean recall, of those that clearly gain, or ``none``.
-        prompt: The text that stands before a query under that cure. Of drawn prompts, the first.
-        offsets: What that cure adds to each label's log-probability, behind that prompt.
+    :ivar recalls: The table ``cure, label, count, recall, low, high``.
+    :ivar gains: Each cure's gains in ``mean recall``, ``accuracy`` and ``majority`` recall.
+    :ivar excess: The majority's share of the answers, less its share of the queries.
+    :ivar recommended: The cure that clearly gains most mean recall, or ``none``. One that clearly
+        loses accuracy is a last resort.
+    :ivar prompt: What stands before a query under that cure. Of drawn prompts, it is the first.
+    :ivar offsets: What that cure adds to each label's log-probability, behind that prompt.
     """
 
     def __init__(
@@ -64,7 +64,8 @@ class Audit:
         level = 1 - 0.05 / len(self.gains)  # Bonferroni's allowance for choosing among them
         gains = {cure: own["mean recall"] for cure, own in self.gains.items()}
         clear = [cure for cure, gain in gains.items() if gain.interval(level)[0] > 0]
-        self.recommended = max(clear, key=lambda cure: gains[cure].value, default="none")
+        safe = [cure for cure in clear if self.gains[cure]["accuracy"].interval()[1] > 0]
+        self.recommended = max(safe or clear, key=lambda cure: gains[cure].value, default="none")
         self.prompt = texts[self.recommended == "balanced"]
         offsets = scored[0].offsets(mix.to_numpy()).get(self.recommended, np.zeros(len(mix)))
         self.offsets = dict(
@@ -104,7 +105,7 @@ class Audit:
             return "No cure clearly raises mean recall, once the choice among four is allowed for."
         scorer, query, labels = self._call
         costly = self.gains[self.recommended]["accuracy"].value < 0
-        advice = f"Use {self.recommended}: its gain is clear, even as the best of four. "
+        advice = f"Use {self.recommended}: its gain is clear, even as one of four tried. "
         advice += "But it may cost accuracy at your file's mix. " * bool(costly)
         advice += "To label `text`, with the `prompt` that --save-prompt writes:"
         return (

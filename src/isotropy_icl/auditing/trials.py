@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from isotropy_icl.language import pretrained, prompts
 from isotropy_icl.language.model import LabelScorer
 from isotropy_icl.language.words import read_examples
 
-Table = str | os.PathLike[str] | pd.DataFrame
+Table: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 _MOST_PROMPTS = 8
 _QUERIES_A_STEP = 100  # of the progress bar
@@ -39,16 +39,15 @@ def audit(
 ) -> Audit:
     """Test whether a prompt favours its majority label, and try four cures. Print the result.
 
-    Args:
-        table: A file or data frame of ``text`` and ``label``, from which the queries come.
-        model: A name on Hugging Face, a folder, or an object with `LabelScorer`'s ``score``.
-        counts: Each label's number of examples, for prompts that are drawn from ``table``.
-        examples: Instead of ``counts``, your own prompt: a table of its examples, in order.
-        instruction: Stands before the examples. ``{labels}`` in it lists the labels.
-        n_queries: About how many to ask, shared equally among the classes. No row is asked twice.
+    :param table: A file or data frame of ``text`` and ``label``, from which the queries come.
+    :param model: A name on Hugging Face, a folder, or an object with `LabelScorer`'s ``score``.
+    :param counts: Each label's number of examples, for prompts that are drawn from ``table``.
+    :param examples: Instead of ``counts``, your own prompt: a table of its examples, in order.
+    :param instruction: Stands before the examples. ``{labels}`` in it lists the labels.
+    :param n_queries: About how many rows to ask, equally from each class. None is asked twice.
     """
     if (counts is None) == (examples is None) or not isinstance(counts or {}, Mapping):
-        raise InputError("Give either examples, or counts by label, as in billing=12,login=1.")
+        raise InputError("Give either examples, or counts by label, such as billing=12,login=1.")
     if re.findall("{text}|{label}", template) != ["{text}", "{label}"]:
         raise InputError(f"The template {template!r} needs {{text}} and then {{label}}, once each.")
     rows, own = _read(table), None if examples is None else _read(examples)

@@ -1,7 +1,7 @@
 """The command that tests a language model's prompt for majority bias."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -37,10 +37,11 @@ def audit(
         _check_outputs(source, csv, figure)
     for other in filter(None, [file, examples, csv, figure]):
         _check_outputs(other, save_prompt, None)
+    named: Any = read_counts(counts) if counts else None  # audit refuses plain counts
     found = trials.audit(
         read_examples(file, encoding=encoding),
         model,
-        read_counts(counts) if counts else None,
+        named,
         read_examples(examples, encoding=encoding) if examples else None,
         template=template.replace("\\n", "\n"),  # a shell makes it hard to type a line break
         instruction=instruction.replace("\\n", "\n"),

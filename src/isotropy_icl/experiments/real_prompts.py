@@ -17,6 +17,7 @@ from isotropy_icl._project import user_path
 from isotropy_icl.auditing.cures import CONTENT_FREE, Scored
 from isotropy_icl.errors import InputError
 from isotropy_icl.experiments.llm import LARGE_MODELS, ROUNDING, Count, Name, Pattern, short_name
+from isotropy_icl.experiments.planted import verify_sample  # noqa: F401  (spares the large models)
 from isotropy_icl.language import pretrained, prompts
 from isotropy_icl.language.model import LabelScorer
 from isotropy_icl.language.words import read_examples
@@ -40,7 +41,7 @@ class _Design(experiment.Settings):
 
 class Settings(_Design):
     models: tuple[Name, ...] = ("HuggingFaceTB/SmolLM2-135M-Instruct", *LARGE_MODELS)
-    fewer_queries: dict[Name, Annotated[int, Field(ge=2)]] = Field({LARGE_MODELS[1]: 4})
+    fewer_queries: dict[Name, Annotated[int, Field(ge=2)]] = Field(default={LARGE_MODELS[1]: 4})
     n_subsets: Count = 20
 
 
