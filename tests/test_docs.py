@@ -56,7 +56,7 @@ def test_the_first_python_example_prints_a_result(page, capsys):
 
 
 def test_the_readme_links_to_files_that_exist():
-    targets = re.findall(r"\]\(([^)]+)\)", README.read_text())
+    targets = re.findall(r"\]\(([^)#]+)", README.read_text())
     assert [target for target in targets if not (ROOT / target).is_file()] == []
 
 
