@@ -59,7 +59,8 @@ def settings_of(experiment, but=()):
 
 # %%
 linear = load_results("linear", profile, settings_of("linear"), device, results)
-softmax = load_results("transformer", profile, settings_of("transformer"), device, results)
+for_softmax = settings_of("transformer")
+softmax = load_results("transformer", profile, for_softmax, device, results)
 
 
 def at_first_energy(table):

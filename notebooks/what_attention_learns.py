@@ -52,7 +52,8 @@ def settings_of(experiment, but=()):
 
 # %%
 linear = load_results("linear", profile, settings_of("linear"), device, results)
-softmax = load_results("transformer", profile, settings_of("transformer"), device, results)
+for_softmax = settings_of("transformer")
+softmax = load_results("transformer", profile, for_softmax, device, results)
 chapter.provenance(f"{softmax.describe()} {linear.describe()}")
 
 dim = softmax.settings.dim

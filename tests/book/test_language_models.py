@@ -12,7 +12,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @pytest.fixture(scope="module")
 def page():
     """The chapter's first half, with a recorded model in the place of the paper's."""
-    source = source_of("language_models").partition("# %% [markdown]\n# A test's *power*")[0]
+    source = source_of("language_models").partition("# %% [markdown]\n# The paper's test asks")[0]
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(PROFILES, "paper", PROFILES["paper"].model_copy(update={"models": (MODEL,)}))
         return rehearse(source, device="cpu", model=MODEL, n_subsets=150)
