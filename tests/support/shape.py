@@ -27,7 +27,11 @@ def shape_faults(cells):
             if not cell.metadata.get("jupyter", {}).get("source_hidden"):
                 found.append("does not fold in JupyterLab")
             is_set_up = "Chapter(" in cell.source
-            if "solution" not in folded and not is_set_up and (call := MEASURING.search(cell.source)):
+            if (
+                "solution" not in folded
+                and not is_set_up
+                and (call := MEASURING.search(cell.source))
+            ):
                 found.append(f"is folded, but measures with {call[0]}")
             if "chapter.figure(" in cell.source and "chapter.claim(" in cell.source:
                 found.append("both draws and judges")
