@@ -26,7 +26,11 @@ OUT = ROOT / "_build/gpu-check"
 PARTS = ("benchmark", "tests", "notebooks", "verify")
 # The experiments that run a pretrained model.
 LANGUAGE_EXPERIMENTS = ("llm", "planted", "real_prompts")
-MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+MODELS = (
+    "openai-community/gpt2",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "sentence-transformers/all-MiniLM-L6-v2",
+)
 
 
 @dataclass
@@ -138,9 +142,10 @@ print(f"{hardware}, PyTorch {torch.__version__}, Python {platform.python_version
 _LOAD = """
 import sys
 from isotropy_icl import InputError, LabelScorer
+from isotropy_icl.language.pretrained import embed
 for name in sys.argv[1:]:
     try:
-        LabelScorer(name, device="cpu")
+        embed(["a"], name, "cpu") if "sentence" in name else LabelScorer(name, device="cpu")
     except InputError:
         print(f"absent: {name}")
 """

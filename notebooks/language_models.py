@@ -440,7 +440,7 @@ helps = at_least(gained, 0, f"the gain under pattern {last}")
 chapter.claim(
     "prior-correction",
     "This book",
-    "In our language models, contextual calibration helps small classes under strong imbalance, but harms balanced prompts.",
+    "On single words, contextual calibration helps small classes under strong imbalance, but harms balanced prompts.",
     check=helps & at_most(harmed, 0, "the gain under pattern 1") if comparable else None,
     evidence=if_comparable(f"We compared the same prompts with and without it, over {sample}."),
 )
@@ -454,15 +454,8 @@ if comparable:
 
 # %% [markdown]
 # Only small classes are asked about, so *any* push away from the frequent labels looks good here.
-# What calibration costs the large classes was not measured. We added the harm to the card after seeing it.
-#
-# **If you write few-shot prompts,** the book's recorded runs suggest three things to try. They come
-# from small models sorting single words, so check them on your own task.
-#
-# 1. If all labels matter equally, give each about the same number of examples.
-# 2. If you cannot, and the rare labels matter, try calibration. Do not apply it by habit to a
-#    balanced prompt.
-# 3. Measure accuracy for each class, since an average over frequent classes hides the rare ones.
+# We added the harm to the card after seeing it. [Real prompts](real_prompts.ipynb) measures what
+# calibration costs the large classes, and ends with advice for your own prompt.
 #
 # ## Do larger models lose less?
 #

@@ -13,6 +13,7 @@ import pytest
 from isotropy_icl._project import shipped_root
 from isotropy_icl.experiments import NAMES, get_experiment
 from isotropy_icl.experiments.llm import RECORDED_MODELS
+from isotropy_icl.experiments.real_prompts import ENCODER
 
 SCRIPT = shipped_root() / ".ci/gpu_check.py"
 
@@ -103,4 +104,4 @@ def test_it_knows_what_needs_a_model(check):
     needing = [name for name in NAMES if hasattr(get_experiment(name).PROFILES["smoke"], "models")]
     assert list(check.LANGUAGE_EXPERIMENTS) == needing
     assert check.needs_a_model("language_models") and not check.needs_a_model("theorem_5")
-    assert set(check.MODELS) == set(RECORDED_MODELS)
+    assert set(check.MODELS) == {*RECORDED_MODELS, ENCODER}

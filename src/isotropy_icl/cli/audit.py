@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from isotropy_icl.cli.diagnose import _check_outputs, _option, read_counts
-from isotropy_icl.cli.options import Device
+from isotropy_icl.cli.options import Device, check_outputs, option, read_counts
 
 app = typer.Typer()
 
@@ -14,19 +13,19 @@ app = typer.Typer()
 @app.command()
 def audit(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A table of text and label.")],
-    model: Annotated[str, _option("NAME", "A name on Hugging Face, or a folder.")],
-    examples: Annotated[Path | None, _option("FILE", "Your prompt's examples, in order.")] = None,
-    counts: Annotated[str | None, _option("LABEL=N,...", "Or draw prompts from FILE.")] = None,
-    template: Annotated[str, _option("TEXT", "One example.")] = "{text} -> {label}",
-    instruction: Annotated[str, _option("TEXT", "Stands before the examples.")] = "",
+    model: Annotated[str, option("NAME", "A name on Hugging Face, or a folder.")],
+    examples: Annotated[Path | None, option("FILE", "Your prompt's examples, in order.")] = None,
+    counts: Annotated[str | None, option("LABEL=N,...", "Or draw prompts from FILE.")] = None,
+    template: Annotated[str, option("TEXT", "One example.")] = "{text} -> {label}",
+    instruction: Annotated[str, option("TEXT", "Stands before the examples.")] = "",
     chat_template: Annotated[bool, typer.Option(help="Use the model's chat template.")] = False,
-    n_queries: Annotated[int, _option("N", "About how many rows to ask.")] = 200,
-    encoding: Annotated[str | None, _option("NAME", "Of tables that are not Unicode.")] = None,
+    n_queries: Annotated[int, option("N", "About how many rows to ask.")] = 200,
+    encoding: Annotated[str | None, option("NAME", "Of tables that are not Unicode.")] = None,
     device: Device = "auto",
-    seed: Annotated[int, _option("N", "Of the prompts and queries.")] = 0,
-    csv: Annotated[Path | None, _option("FILE", "Save each cure's recalls.")] = None,
-    figure: Annotated[Path | None, _option("FILE", "Save a figure: PNG, PDF or SVG.")] = None,
-    save_prompt: Annotated[Path | None, _option("FILE", "Save the cure's prompt.")] = None,
+    seed: Annotated[int, option("N", "Of the prompts and queries.")] = 0,
+    csv: Annotated[Path | None, option("FILE", "Save each cure's recalls.")] = None,
+    figure: Annotated[Path | None, option("FILE", "Save a figure: PNG, PDF or SVG.")] = None,
+    save_prompt: Annotated[Path | None, option("FILE", "Save the cure's prompt.")] = None,
 ) -> None:
     """Test whether a prompt favours its majority label, which classes pay, and what cures it."""
     from isotropy_icl._csv import to_csv
@@ -34,9 +33,9 @@ def audit(
     from isotropy_icl.language.words import read_examples
 
     for source in filter(None, [file, examples]):
-        _check_outputs(source, csv, figure)
+        check_outputs(source, csv, figure)
     for other in filter(None, [file, examples, csv, figure]):
-        _check_outputs(other, save_prompt, None)
+        check_outputs(other, save_prompt, None)
     named: Any = read_counts(counts) if counts else None  # audit refuses plain counts
     found = trials.audit(
         read_examples(file, encoding=encoding),

@@ -1,6 +1,5 @@
 """The command that says what the theory means for a file of embeddings or of text."""
 
-import re
 import textwrap
 import warnings
 from functools import partial
@@ -9,36 +8,30 @@ from typing import Annotated, Any
 
 import typer
 
-from isotropy_icl.cli.options import Device, note
-from isotropy_icl.errors import InputError, unknown_name
+from isotropy_icl.cli.options import Device, check_outputs, note, option, read_counts, whole_numbers
+from isotropy_icl.errors import InputError
 
 app = typer.Typer()
-
-_FIGURE_TYPES = (".png", ".pdf", ".svg")
-
-
-def _option(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help)
 
 
 @app.command()
 def diagnose(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="An .npz or .pt file, or a table.")],
-    counts: Annotated[str, _option("N,N,...", "Each class's examples, or LABEL=N,LABEL=N,...")],
+    counts: Annotated[str, option("N,N,...", "Each class's examples, or LABEL=N,LABEL=N,...")],
     query_class: Annotated[
-        str | None, _option("K", "The query's place in the counts: 0 (default), a list, or all.")
+        str | None, option("K", "The query's place in the counts: 0 (default), a list, or all.")
     ] = None,
-    preprocess: Annotated[str, _option("HOW", "raw, centred or whitened.")] = "centred",
-    n_tasks: Annotated[int, _option("N", "The episodes behind each number.")] = 5000,
-    seed: Annotated[int, _option("N", "Of the split and the episodes.")] = 0,
-    label: Annotated[str | None, _option("NAME", "The column or array of labels.")] = None,
-    columns: Annotated[str | None, _option("A,B,...", "The columns that make the vector.")] = None,
-    encoding: Annotated[str | None, _option("NAME", "Of a table that is not Unicode.")] = None,
-    model: Annotated[str | None, _option("NAME", "Embed the table's text with this.")] = None,
-    text: Annotated[str | None, _option("NAME", "The column that --model embeds.")] = None,
+    preprocess: Annotated[str, option("HOW", "raw, centred or whitened.")] = "centred",
+    n_tasks: Annotated[int, option("N", "The episodes behind each number.")] = 5000,
+    seed: Annotated[int, option("N", "Of the split and the episodes.")] = 0,
+    label: Annotated[str | None, option("NAME", "The column or array of labels.")] = None,
+    columns: Annotated[str | None, option("A,B,...", "The columns that make the vector.")] = None,
+    encoding: Annotated[str | None, option("NAME", "Of a table that is not Unicode.")] = None,
+    model: Annotated[str | None, option("NAME", "Embed the table's text with this.")] = None,
+    text: Annotated[str | None, option("NAME", "The column that --model embeds.")] = None,
     device: Device = "auto",
-    csv: Annotated[Path | None, _option("FILE", "Save the table.")] = None,
-    figure: Annotated[Path | None, _option("FILE", "Save a figure: PNG, PDF or SVG.")] = None,
+    csv: Annotated[Path | None, option("FILE", "Save the table.")] = None,
+    figure: Annotated[Path | None, option("FILE", "Save a figure: PNG, PDF or SVG.")] = None,
 ) -> None:
     """Measure and predict in-context errors on your own embeddings, and say what would help."""
     from isotropy_icl import diagnosis
@@ -47,7 +40,7 @@ def diagnose(
     from isotropy_icl.diagnosis.report import advise, draw
     from isotropy_icl.language.words import read_examples
 
-    _check_outputs(file, csv, figure)
+    check_outputs(file, csv, figure)
     if text and not model:
         raise InputError("--text names the column to embed, so it needs --model.")
     if columns and model:
@@ -55,7 +48,7 @@ def diagnose(
     given = read_counts(counts)
     named, everyone = isinstance(given, dict), list(range(len(given)))
     places = query_class or ("all" if named else "0")
-    queried = None if places == "all" else _whole_numbers("--query-class", places)
+    queried = None if places == "all" else whole_numbers("--query-class", places)
     measure = partial(
         diagnosis.diagnose, counts=given, query_class=queried, seed=seed, preprocess=preprocess
     )
@@ -94,41 +87,6 @@ def diagnose(
     _say(f"Measured errors, with {_queries(given, advised)}:")
     for sentence in advise(x, y, given, advised or everyone, n_tasks, seed):
         _say(sentence, bullet="- ")
-
-
-def read_counts(text: str) -> list[int] | dict[str, int]:
-    """``--counts``: plain, or by label. A label may hold spaces and commas.
-
-    >>> read_counts("12,4"), read_counts("billing=12, lost, or stolen = 4")
-    ([12, 4], {'billing': 12, 'lost, or stolen': 4})
-    """
-    if "=" not in text:
-        return _whole_numbers("--counts", text)
-    *parts, rest = re.split(r"=\s*([0-9]{1,15})\s*(?:,|$)", text)
-    names = [name.strip() for name in parts[::2]]
-    if rest.strip() or not all(names):
-        raise InputError(f"--counts takes a whole number a label, as in a=3,b=1, not {text!r}.")
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise InputError(f"--counts names {twice[0]!r} twice.")
-    return dict(zip(names, map(int, parts[1::2]), strict=True))
-
-
-def _check_outputs(source: Path, csv: Path | None, figure: Path | None) -> None:
-    if figure and figure.suffix.lower() not in _FIGURE_TYPES:
-        raise unknown_name("figure type", figure.suffix, _FIGURE_TYPES)
-    for path in filter(None, [csv, figure]):
-        if path.is_dir() or not path.parent.is_dir():
-            raise InputError(f"Cannot write {path}: give a file in a folder that exists.")
-        if (path.exists() and source.exists() and path.samefile(source)) or csv == figure:
-            raise InputError(f"Writing {path} would destroy it. Choose another name.")
-
-
-def _whole_numbers(option: str, text: str) -> list[int]:
-    from isotropy_icl._values import read_value
-
-    if not (numbers := read_value(option, text, list[int])):
-        raise InputError(f"{option} takes whole numbers, such as 3,1, not {text!r}.")
-    return numbers
 
 
 def _queries(counts: Any, queried: list[int] | None) -> str:

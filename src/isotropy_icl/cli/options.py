@@ -1,14 +1,16 @@
 """What several commands share."""
 
 import os
+import re
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from isotropy_icl._project import PROFILES
+from isotropy_icl.errors import InputError, unknown_name
 from isotropy_icl.experiments import NAMES
 
 Profile = Annotated[str, typer.Option(metavar="P", help=f"One of: {', '.join(PROFILES)}.")]
@@ -39,8 +41,49 @@ Words = Annotated[
 ]
 Encoding = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="Of the --words file, such as cp1251. Default: detected."),
+    typer.Option(metavar="NAME", help="Of a --words file that is not Unicode, such as cp1251."),
 ]
+
+_FIGURE_TYPES = (".png", ".pdf", ".svg")
+
+
+def option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+def read_counts(text: str) -> list[int] | dict[str, int]:
+    """``--counts``: plain, or by label. A label may hold spaces and commas.
+
+    >>> read_counts("12,4"), read_counts("billing=12, lost, or stolen = 4")
+    ([12, 4], {'billing': 12, 'lost, or stolen': 4})
+    """
+    if "=" not in text:
+        return whole_numbers("--counts", text)
+    *parts, rest = re.split(r"=\s*([0-9]{1,15})\s*(?:,|$)", text)
+    names = [name.strip() for name in parts[::2]]
+    if rest.strip() or not all(names):
+        raise InputError(f"--counts takes a whole number a label, as in a=3,b=1, not {text!r}.")
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"--counts names {twice[0]!r} twice.")
+    return dict(zip(names, map(int, parts[1::2]), strict=True))
+
+
+def check_outputs(source: Path, csv: Path | None, figure: Path | None) -> None:
+    if figure and figure.suffix.lower() not in _FIGURE_TYPES:
+        raise unknown_name("figure type", figure.suffix, _FIGURE_TYPES)
+    for path in filter(None, [csv, figure]):
+        if path.is_dir() or not path.parent.is_dir():
+            raise InputError(f"Cannot write {path}: give a file in a folder that exists.")
+        if (path.exists() and source.exists() and path.samefile(source)) or csv == figure:
+            raise InputError(f"Writing {path} would destroy it. Choose another name.")
+
+
+def whole_numbers(name: str, text: str) -> list[int]:
+    from isotropy_icl._values import read_value
+
+    if not (numbers := read_value(name, text, list[int])):
+        raise InputError(f"{name} takes whole numbers, such as 3,1, not {text!r}.")
+    return numbers
 
 
 def stop_at_ctrl_c(message: str = "Stopped.") -> None:

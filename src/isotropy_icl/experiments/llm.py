@@ -94,7 +94,7 @@ class _Design(experiment.Settings):
 class Settings(_Design):
     models: Annotated[tuple[Name, ...], Field(min_length=1)] = PAPER_MODELS
     words: Name | None = None  # a file of text and label; None is the WordNet table
-    encoding: Name | None = None  # of that file; None detects it
+    encoding: Name | None = None  # of that file, if it is not Unicode
     n_subsets: Count = 500  # or as many as pass the Frobenius filter, if that is fewer
     checked_models: tuple[Name, ...] = ()  # those that also get the checks
     n_checks: Annotated[int, Field(ge=0)] = 30
