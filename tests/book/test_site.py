@@ -59,6 +59,7 @@ def test_every_link_and_image_exists(site):
     }
     broken = []
     for path, soup in soups.items():
+        assert not soup.select("a a"), path.name  # the inner link would hide the outer
         for tag in soup.select("a[href], img[src], source[srcset]"):
             link = urlsplit(tag.get("href") or tag.get("src") or tag.get("srcset"))
             if not link.scheme:

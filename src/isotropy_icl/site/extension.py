@@ -61,8 +61,10 @@ def _link_statements(app: Sphinx, tree: nodes.document, page: str) -> None:
     for paragraph in list(tree.findall(nodes.paragraph)):
         unlinked, parts = set(_homes), list[nodes.Node]()
         for child in paragraph.children:
+            # The text of an HTML link follows its opening tag, and keeps that link.
+            linked = parts and re.fullmatch("<a [^>]*>", parts[-1].astext())
             for part in _MENTION.split(child) if isinstance(child, nodes.Text) else [child]:
-                if isinstance(part, str) and part in unlinked:
+                if isinstance(part, str) and part in unlinked and not linked:
                     unlinked.remove(part)
                     to = f"{app.builder.get_relative_uri(page, _homes[part])}#{nodes.make_id(part)}"
                     parts.append(nodes.reference("", part, refuri=to, internal=True))
