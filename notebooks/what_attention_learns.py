@@ -342,13 +342,16 @@ def softmax_theory(runs, bound="allowed"):
     )
 
 
-worst = max((ratio.value for ratio in wins_over(positive, "allowed")), default=np.nan)
+worst = max((ratio.value for ratio in wins_over(positive, "allowed")), default=0)
+reached = (
+    f"In {plural(len(positive), 'run')}, wins reach {worst:.0%} of the bound at the worst $K$."
+)
 chapter.claim(
     "softmax-bound",
     "Appendix J.1.2",
     "A positive-diagonal softmax head obeys the noiseless bound, and gains accuracy and robustness with stable rank.",
     check=softmax_theory(positive) if len(contests) else None,
-    evidence=f"In {plural(len(positive), 'run')}, wins reach {worst:.0%} of the bound at the worst $K$.",
+    evidence=reached if len(contests) else "No run on record has such a head.",
     control=(r"a bound without $\phi$", softmax_theory(positive, "without_phi")),
 )
 if shares := [f"{share:.2f}" for share in wins_over(positive, "noisy")]:
