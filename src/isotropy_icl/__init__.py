@@ -22,7 +22,7 @@ _EXPORTS = {
     "Rate": "theory.error_rates",
     "Tasks": "tasks.batch",
     "TrainedTransformer": "experiments.transformer",
-    "audit": "auditing.trials",
+    "audit": "auditing",
     "check_assumptions": "theory.bounds",
     "diagnose": "diagnosis",
     "error_rate": "theory.error_rates",

@@ -18,6 +18,7 @@ from isotropy_icl.errors import InputError
 
 # The names that a column may have. The first wins if a table has several of them.
 Headers = tuple[str, ...]
+Columns = list[pd.Series]
 TEXT_HEADERS = ("text", "word", "term", "sentence", "texts", "words", "terms", "sentences")
 LABEL_HEADERS = ("label", "labels", "class", "category", "target", "y", "classes", "categories")
 _LAST_RESORTS = ("sentence", "sentences", "target", "y")  # often beside the wanted column
@@ -28,19 +29,23 @@ _NUMBER = re.compile(r"[+-]?\d+(\.\d*)?([eE][+-]?\d{1,3})?")
 _QUOTING = "Quote a whole cell if it holds a separator, and double any quotation mark inside it."
 
 
-def read_table(
-    path: Path, wanted: list[Headers], encoding: str | None, max_bytes: int
-) -> tuple[list[pd.Series], list[pd.Series]]:
-    """The ``wanted`` columns, of which the last holds the labels, and all other named columns."""
+def read_table(path: Path, wanted: list[Headers], encoding: str | None, limit: int) -> Columns:
+    """The ``wanted`` columns, of which the last holds the labels, and then all other named ones."""
+    kind = path.suffix.lower()
     try:
-        if _size(path, max_bytes) > max_bytes:
-            raise InputError(f"it holds more than the limit of {max_bytes / 1e6:,.0f} MB.")
-        if path.suffix.lower() == ".parquet":
-            table = parquet.read_table(path).to_pandas(ignore_metadata=True)
-            table = table.rename(columns=column_name).rename_axis("row")
-        else:
-            table = _read_text(path, wanted, encoding)
-        found = [table[_find_column(list(table), allowed)] for allowed in wanted]
+        with gzip.open(path) if kind == ".gz" else path.open("rb") as file:
+            size = file.seek(limit) + len(file.read(1))  # unpacked, with none of it kept
+            if kind == ".parquet":
+                groups = parquet.read_metadata(path).to_dict()["row_groups"]
+                size = sum(group["total_byte_size"] for group in groups)
+            if size > limit:
+                raise InputError(f"it holds more than the limit of {limit / 1e6:,.0f} MB.")
+            if kind == ".parquet":
+                return pick(parquet.read_table(path).to_pandas(ignore_metadata=True), wanted)
+            file.seek(0)
+            text = io.TextIOWrapper(file, encoding or json.detect_encoding(file.peek(4)))
+            lines = [line.replace("\0", "").lstrip("\ufeff").rstrip(" \n\x1a") for line in text]
+        return pick(_read_lines(lines, wanted), wanted)
     except UnicodeError:
         raise InputError(
             f"{path} is not {encoding or 'Unicode'} text. Name its encoding, as in --encoding "
@@ -48,10 +53,14 @@ def read_table(
         ) from None
     except (OSError, EOFError, ValueError, LookupError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}") from None
+
+
+def pick(table: pd.DataFrame, wanted: list[Headers]) -> Columns:
+    table = table.rename(columns=column_name).rename_axis(table.index.name or "row")
+    names = [_find_column(list(table), allowed) for allowed in wanted]
     if table.empty:
-        raise InputError(f"{path} has a header, but no rows.")
-    taken = {"", *(column.name for column in found)}
-    return found, [column for name, column in table.items() if name not in taken]
+        raise InputError("The table has a header, but no rows.")
+    return [*map(table.get, names), *(c for name, c in table.items() if name not in ["", *names])]
 
 
 def clean(cell: object) -> str:
@@ -61,11 +70,6 @@ def clean(cell: object) -> str:
 
 def column_name(cell: object) -> str:
     return clean(cell).strip('*`" ').casefold()
-
-
-def loosely(label: str) -> str:
-    """What two labels share if one is probably a slip for the other."""
-    return unicodedata.normalize("NFKC", label).casefold().rstrip(".,;")
 
 
 def refuse(path: Path, cells: pd.Series, problem: str) -> None:
@@ -92,21 +96,8 @@ def _find_column(names: list[str], allowed: Headers) -> str:
     found = found or [name for name in names if name in allowed]
     found = [name for name in found if name not in _LAST_RESORTS] or found
     if len(found) != 1:
-        raise InputError(f"name exactly one of the columns {(found or names)[:8]} {allowed[0]!r}.")
+        raise InputError(f"Name exactly one of the columns {(found or names)[:8]} {allowed[0]!r}.")
     return found[0]
-
-
-def _open(path: Path) -> gzip.GzipFile | io.BufferedReader:
-    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
-
-
-def _size(path: Path, max_bytes: int) -> int:
-    """The bytes once unpacked, counted no further than needed, and with none kept in memory."""
-    if path.suffix.lower() == ".parquet":
-        about = parquet.read_metadata(path)
-        return sum(about.row_group(group).total_byte_size for group in range(about.num_row_groups))
-    with _open(path) as file:
-        return file.seek(max_bytes) + len(file.read(1))
 
 
 def _find_header(lines: list[str], wanted: list[Headers]) -> tuple[int, str, list[str]]:
@@ -122,17 +113,14 @@ def _find_header(lines: list[str], wanted: list[Headers]) -> tuple[int, str, lis
     raise InputError(f"it needs a header row with {columns}, but {start}.")
 
 
-def _read_text(path: Path, wanted: list[Headers], encoding: str | None) -> pd.DataFrame:
-    with _open(path) as file:
-        text = io.TextIOWrapper(file, encoding or json.detect_encoding(file.peek(4)))
-        lines = [line.replace("\0", "").lstrip("\ufeff").rstrip(" \n\x1a") for line in text]
+def _read_lines(lines: list[str], wanted: list[Headers]) -> pd.DataFrame:
     place, separator, names = _find_header(lines, wanted)
     places = [names.index(_find_column(names, allowed)) for allowed in wanted]
     table = _split(lines, place, separator, len(names), places)
     width = max(index for index, name in enumerate(names) if name) + 1
     overfull = table.iloc[:, width:].notna().any(axis=1)
     if len(table) > 1 and overfull.all() and table[0].is_unique:
-        warnings.warn(f"The first cell of each row of {path} is taken as its name.", stacklevel=1)
+        warnings.warn("The first cell of each row of the table is taken as its name.", stacklevel=1)
         table = table.drop(columns=0)  # R gives that column no cell in the header
     elif overfull.any():
         raise InputError(f"line {overfull.idxmax()} has more cells than the header. {_QUOTING}")

@@ -97,7 +97,7 @@ def test_columns_settles_doubt(read):
 def test_one_number_is_one_class_but_two_letters_are_two(read):
     with pytest.warns(UserWarning, match="one number is one class"):
         assert read(CLEAN + "7.0,1,2\n7,3,4\n")[1] == ["cat", "7", "7", "7"]
-    with pytest.warns(UserWarning, match="'cat' and 'Cat' are taken as two classes"):
+    with pytest.warns(UserWarning, match="'Cat' is spelt 'cat' on line 2. They are taken as two"):
         assert read(CLEAN + "Cat,1,2\n")[1] == ["cat", "007", "Cat"]
 
 

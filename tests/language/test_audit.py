@@ -12,8 +12,7 @@ from typer.testing import CliRunner
 
 import isotropy_icl as icl
 from isotropy_icl import cli
-from isotropy_icl.auditing.cures import Scored
-from isotropy_icl.auditing.report import Audit
+from isotropy_icl.auditing import Audit, choose, fit
 from isotropy_icl.experiments.real_prompts import TICKETS
 
 COUNTS = {"a": 12, "b": 4, "c": 2, "d": 1}
@@ -111,8 +110,8 @@ def test_a_cure_is_recommended_only_where_there_is_a_bias(given):
 def test_a_cure_that_clearly_loses_accuracy_comes_last():
     # Log count saves every rare query and loses a third of the others. Contextual saves half.
     margins = np.r_[np.tile([1, 5, 5], 40), np.tile([0.2, 1.5], 60), [0.5] * 3]
-    scored = Scored(np.c_[margins, 0 * margins], np.repeat([0, 1], 120), np.array([9, 1]))
-    found = Audit([scored], [scored.scores], pd.Series([0.95, 0.05]), ["", ""], None)
+    classes = pd.DataFrame({"count": [9, 1], "rows": [95, 5]})
+    found = Audit([np.c_[margins, 0 * margins]] * 2, [np.repeat([0, 1], 120)], classes, ["", ""])
     assert found.gains["log_count"]["mean recall"].value == pytest.approx(1 / 3)
     assert found.gains["contextual"]["mean recall"].value == pytest.approx(1 / 4)
     assert found.recommended == "contextual"
@@ -148,10 +147,11 @@ def test_no_query_is_among_its_own_examples_or_asked_twice(given):
 def test_batch_offsets_never_see_the_query_that_they_judge():
     answers, mix = np.tile([0, 1], 12), np.array([0.75, 0.25])
     scores = np.r_[np.eye(2)[answers] + [5, 0], np.zeros((3, 2))]
-    scored = Scored(scores, answers, np.array([3, 1]))
-    np.testing.assert_allclose(scored.offsets(mix)["batch"], [-5.75, -0.25])
+    np.testing.assert_allclose(fit(scores, answers, [3, 1], mix)["batch"], [-5.75, -0.25])
     scores[0, 0] += 1000  # spoils every fit that sees it
-    spared = np.flatnonzero((scored.choices(mix)["batch"] == answers) & (answers == 0))
+    spared = np.flatnonzero(
+        (choose(scores, answers, [3, 1], mix)["batch"] == answers) & (answers == 0)
+    )
     assert spared.tolist() == [0, 20]
 
 
@@ -165,13 +165,13 @@ def test_batch_offsets_never_see_the_query_that_they_judge():
         ({"counts": [2, 1]}, "counts by label"),
         ({"examples": OWN}, "Give either"),
         ({"template": "{label}: {text}"}, "needs {text} and then {label}"),
-        ({"table": pd.concat([TABLE, OWN.assign(label="A")])}, "'a' is also spelt 'A'"),
-        ({"table": TABLE[["text"]]}, "needs the columns"),
-        ({"instruction": "Think. " * 400}, "reads at most 1,024"),
+        ({"table": pd.concat([TABLE, OWN.assign(label="A")])}, "'A' is spelt 'a' on row 0"),
+        ({"table": TABLE[["text"]]}, "one of the columns ['text'] 'label'"),
+        ({"instruction": "Think. " * 400}, "is 1,024"),
     ],
 )
 def test_bad_input_is_refused_before_the_model_is_loaded(changes, message, tiny, monkeypatch):
-    monkeypatch.setattr("isotropy_icl.auditing.trials.LabelScorer", None)
+    monkeypatch.setattr("isotropy_icl.auditing.LabelScorer", None)
     with pytest.raises(icl.InputError, match=re.escape(message)):
         icl.audit(**{"table": TABLE, "model": tiny(), "counts": COUNTS} | changes)
 

@@ -80,7 +80,7 @@ def test_every_way_of_saving_gives_the_same_words(read, content):
         (CLEAN + "tea, green, hot,food\n", "row 7 has too many cells"),
         (CLEAN + '"tea,food\nrice,food\n', "row 7 .* open quotation"),
         (CLEAN + '"Earl Grey" tea,food\n', "line 7 goes on after a quotation mark"),
-        ("text,label,label\na,b,c\n", "name exactly one of the columns"),
+        ("text,label,label\na,b,c\n", "Name exactly one of the columns"),
         ("text,label\n", "no rows"),
         ("text,label\n" + "".join(f"w{i},{i}\n" for i in range(501)), "501 different labels"),
         (CLEAN.encode("cp1252"), "not Unicode text.* --encoding cp1252"),

@@ -28,16 +28,13 @@ def audit(
     save_prompt: Annotated[Path | None, option("FILE", "Save the cure's prompt.")] = None,
 ) -> None:
     """Test whether a prompt favours its majority label, which classes pay, and what cures it."""
+    from isotropy_icl import auditing
     from isotropy_icl._csv import to_csv
-    from isotropy_icl.auditing import trials
     from isotropy_icl.language.words import read_examples
 
-    for source in filter(None, [file, examples]):
-        check_outputs(source, csv, figure)
-    for other in filter(None, [file, examples, csv, figure]):
-        check_outputs(other, save_prompt, None)
+    check_outputs([file, examples], figure, csv, save_prompt)
     named: Any = read_counts(counts) if counts else None  # audit refuses plain counts
-    found = trials.audit(
+    found = auditing.audit(
         read_examples(file, encoding=encoding),
         model,
         named,

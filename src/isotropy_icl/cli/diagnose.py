@@ -36,11 +36,10 @@ def diagnose(
     """Measure and predict in-context errors on your own embeddings, and say what would help."""
     from isotropy_icl import diagnosis
     from isotropy_icl._csv import to_csv
-    from isotropy_icl.diagnosis.files import warn_of_near_labels
     from isotropy_icl.diagnosis.report import advise, draw
-    from isotropy_icl.language.words import read_examples
+    from isotropy_icl.language.words import check_spelling, read_examples
 
-    check_outputs(file, csv, figure)
+    check_outputs([file], figure, csv)
     if text and not model:
         raise InputError("--text names the column to embed, so it needs --model.")
     if columns and model:
@@ -56,7 +55,7 @@ def diagnose(
         warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
         if model:
             rows = read_examples(file, text, label, encoding).drop_duplicates()
-            warn_of_near_labels(rows.label.tolist())
+            check_spelling(rows.label, file, strict=False)
             # A rehearsal on the rows' numbers refuses any mistake before the slow part.
             tried = measure(rows.index.to_frame(), rows.label, n_tasks=min(n_tasks, len(given)))
             rows = rows[rows.label.isin(tried.label)] if named else rows

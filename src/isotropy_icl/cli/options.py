@@ -68,14 +68,17 @@ def read_counts(text: str) -> list[int] | dict[str, int]:
     return dict(zip(names, map(int, parts[1::2]), strict=True))
 
 
-def check_outputs(source: Path, csv: Path | None, figure: Path | None) -> None:
+def check_outputs(sources: list[Path | None], figure: Path | None, *others: Path | None) -> None:
     if figure and figure.suffix.lower() not in _FIGURE_TYPES:
         raise unknown_name("figure type", figure.suffix, _FIGURE_TYPES)
-    for path in filter(None, [csv, figure]):
+    taken = list(filter(None, sources))
+    for path in filter(None, [figure, *others]):
         if path.is_dir() or not path.parent.is_dir():
             raise InputError(f"Cannot write {path}: give a file in a folder that exists.")
-        if (path.exists() and source.exists() and path.samefile(source)) or csv == figure:
+        there = [each for each in taken if each.exists() and path.exists()]
+        if path.resolve() in map(Path.resolve, taken) or any(map(path.samefile, there)):
             raise InputError(f"Writing {path} would destroy it. Choose another name.")
+        taken.append(path)
 
 
 def whole_numbers(name: str, text: str) -> list[int]:

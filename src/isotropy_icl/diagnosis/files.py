@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from isotropy_icl._checks import without_tensors
 from isotropy_icl._project import user_path
-from isotropy_icl._tables import LABEL_HEADERS, as_labels, column_name, loosely, read_table, refuse
+from isotropy_icl._tables import LABEL_HEADERS, as_labels, column_name, read_table, refuse
 from isotropy_icl.errors import InputError, unknown_name
+from isotropy_icl.language.words import check_spelling
 
 Array = NDArray[Any]
 WORD_VECTORS = Path(__file__).parent / "data" / "word_vectors.npz"
@@ -37,7 +38,7 @@ def read_embeddings(
     label: str | None = None,
     encoding: str | None = None,
     columns: list[str] | None = None,
-) -> tuple[NDArray[Any], NDArray[Any]]:
+) -> tuple[Array, Array]:
     """The embeddings and the labels in an ``.npz`` or ``.pt`` file, or in a table.
 
     :param label: the name of the column or array of labels, if it is not a usual one.
@@ -52,19 +53,10 @@ def read_embeddings(
     if path.suffix.lower() in (".npz", ".npy", ".pt", ".pth"):
         return _read_arrays(path, label, columns)
     headers = (column_name(label),) if label else LABEL_HEADERS
-    (cells,), others = read_table(path, [headers], encoding, MAX_BYTES)
-    labels = as_labels(path, cells)
-    warn_of_near_labels(labels.tolist())
+    cells, *others = read_table(path, [headers], encoding, MAX_BYTES)
+    check_spelling(labels := as_labels(path, cells), path, strict=False)
     chosen = _named(others, columns) if columns else _choose(path, others, labels)
     return _as_matrix(path, chosen), labels.to_numpy(object)
-
-
-def warn_of_near_labels(labels: list[str]) -> None:
-    """Only a warning, since 'a' and 'A' are different classes among handwritten letters."""
-    spellings: dict[str, str] = {}
-    for label in dict.fromkeys(labels):
-        if (other := spellings.setdefault(loosely(label), label)) != label:
-            return warnings.warn(f"{other!r} and {label!r} are taken as two classes.", stacklevel=1)
 
 
 def _read_arrays(path: Path, label: str | None, columns: list[str] | None) -> tuple[Array, Array]:

@@ -102,9 +102,7 @@ class Settings(_Design):
     @model_validator(mode="after")
     def _is_one_design(self) -> Self:
         check_patterns(self.patterns, self.n_minority)
-        if self.template and re.findall("{text}|{label}", self.template) != ["{text}", "{label}"]:
-            raise ValueError("a template needs {text} and then {label}, once each")
-        if self.template and self.arrow != "->":
+        if self.template and prompts.check_template(self.template) and self.arrow != "->":
             raise ValueError("a template takes the place of the arrow, so give only one of them")
         return self
 
@@ -220,13 +218,8 @@ def check_models(missing: Sequence[Any], longest: Callable[[Any], int]) -> dict[
             config, tokenizer = pretrained.load_config(model), pretrained.load_tokenizer(model)
         except InputError as error:
             skipped |= {u: f"Skipping {model}. {error}" for u in missing if u.model == model}
-            continue
-        if (length := longest(tokenizer)) > (window := pretrained.context_window(config) or length):
-            raise InputError(
-                f"A prompt can reach {length:,} tokens, but the window of {model!r} is {window:,}. "
-                "Use smaller counts, shorter texts or another model: cutting a prompt would change "
-                "its counts."
-            )
+        else:
+            pretrained.require_room(model, config, longest(tokenizer))
     return skipped
 
 

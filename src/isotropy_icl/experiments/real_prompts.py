@@ -14,7 +14,7 @@ from pydantic import Field
 
 from isotropy_icl._checks import Array
 from isotropy_icl._project import user_path
-from isotropy_icl.auditing.cures import CONTENT_FREE, Scored
+from isotropy_icl.auditing import CONTENT_FREE, choose
 from isotropy_icl.errors import InputError
 from isotropy_icl.experiments.llm import LARGE_MODELS, ROUNDING, Count, Name, Pattern, short_name
 from isotropy_icl.experiments.planted import verify_sample  # noqa: F401  (spares the large models)
@@ -121,7 +121,7 @@ def _load(model: str, sha256: str, device: torch.device) -> Any:
 
 
 def _score(unit: Unit, drawn: dict[str, Any], prompt: int, device: torch.device) -> Array:
-    """``[text, label]``, as in ``Scored``. Linear attention has no content-free texts."""
+    """``[text, label]``: the queries and, for a language model, the content-free texts."""
     rows, model = _read(unit.sha256), _load(unit.model, unit.sha256, device)
     examples = rows.loc[drawn["examples"][prompt]]
     if unit.model == ENCODER:
@@ -165,13 +165,11 @@ def _rows(record: Record) -> Iterator[list[Any]]:
     answers = np.tile(np.arange(size), unit.n_queries)
     plain = scores[:, : len(answers)].argmax(axis=2)
     for turn, counts in enumerate(np.array(record.data["counts"][:size])):
-        for queries, mix in [
-            ("balanced", np.full(size, 1 / size)),
-            ("skewed", counts / sum(counts)),
-        ]:
+        mixes = {"balanced": np.full(size, 1 / size), "skewed": counts / sum(counts)}
+        for queries, mix in mixes.items():
             chosen = {"none": plain[turn]}
             if unit.model != ENCODER:
-                chosen = Scored(scores[turn], answers, counts).choices(mix)
+                chosen = choose(scores[turn], answers, counts, mix)
             for cure, choices in (chosen | {"balanced": plain[-2], "even": plain[-1]}).items():
                 confusion = np.eye(size)[choices.reshape(-1, size)].mean(axis=0)
                 for k, name in enumerate(record.data["labels"]):

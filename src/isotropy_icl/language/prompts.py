@@ -52,6 +52,12 @@ def _parts(layout: Layout) -> tuple[str, ...]:
     return template.groups() if template else ("", f" {layout}", " ", "")
 
 
+def check_template(template: str) -> str:
+    if re.findall("{text}|{label}", template) != ["{text}", "{label}"]:
+        raise InputError(f"The template {template!r} needs {{text}} and then {{label}}, once each.")
+    return template
+
+
 def query_text(word: str, layout: Layout) -> str:
     before, after, _, _ = _parts(layout)
     return f"{before}{word}{after}"

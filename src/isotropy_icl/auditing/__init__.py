@@ -1,1 +1,0 @@
-"""Whether a prompt favours its majority label, which classes pay, and what cures it."""
