@@ -15,9 +15,7 @@ from filelock import BaseFileLock
 from tqdm import tqdm
 
 from isotropy_icl._checks import whole_number
-from isotropy_icl._devices import (
-    resolve_device,
-)
+from isotropy_icl._devices import resolve_device
 from isotropy_icl._values import read_value
 from isotropy_icl.errors import IclError, InputError
 from isotropy_icl.runs.executors import Workers, cluster_workers, default_workers, local_workers
@@ -111,15 +109,11 @@ class _Run:
         return self.n_computed
 
     def progress(self, n_workers: int) -> str:
-        shares = self.backlog.shares
-        n_ended = self.n_units - len(shares)
-        text = (
-            f"{(n_ended + sum(shares.values())) / self.n_units:.0%}, {n_ended}/{self.n_units} units"
-        )
+        n_ended = self.n_units - len(shares := self.backlog.shares)
+        share = (n_ended + sum(shares.values())) / self.n_units
+        text = f"{share:.0%}, {n_ended}/{self.n_units} units"
         if not n_workers:
-            return (
-                f"{text}. Waiting: the cluster's workers have left, or paused for lack of memory."
-            )
+            return f"{text}. Waiting: the cluster's workers left, or paused for lack of memory."
         if self.waiting and not self.running:
             return f"{text}. Waiting for units that another command is computing."
         left = self.backlog.time_left(n_workers)
