@@ -23,6 +23,7 @@ COLAB = {
     "scipy": "1.16.3",
     "seaborn": "0.13.2",
     "sentence-transformers": "5.7.0",
+    "tabulate": "0.9.0",
     "torch": "2.11.0",
     "tqdm": "4.67.3",
     "transformers": "5.21.0",

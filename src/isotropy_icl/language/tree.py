@@ -3,10 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional as F
 
 from isotropy_icl._torch import torch_defaults
 from isotropy_icl.errors import InputError
@@ -103,6 +105,17 @@ class PromptTree:
         self.log_probs[node] = dict(zip(asked, found, strict=True))
 
 
+class _OneDnn(torch.overrides.TorchFunctionMode):
+    """Takes linear layers through oneDNN. On AMD's CPUs, float32 is otherwise half as fast."""
+
+    def __torch_function__(self, call: Any, _: Any, given: Any = (), options: Any = None) -> Any:
+        if call is torch.addmm:  # GPT-2's layers
+            call, given = F.linear, (given[1], given[2].T, given[0])
+        if call is F.linear:
+            return call(given[0].to_mkldnn(), *given[1:]).to_dense()
+        return call(*given, **options or {})
+
+
 class Runner:
     """Answers what trees ask: packed where that is exact, else by one plain pass a prompt."""
 
@@ -135,14 +148,17 @@ class Runner:
     @torch.inference_mode()
     def _answer(self, trees: list[PromptTree]) -> list[PromptTree]:
         if trees and all(t.log_probs and max(t.positions) < self._packed_length for t in trees):
-            self._packed(trees)
+            slow = (self.model.device.type, self.model.dtype) == ("cpu", torch.float32)
+            with _OneDnn() if slow and torch.backends.mkldnn.is_available() else nullcontext():
+                self._packed(trees)
         else:
             for tree in trees:
                 self._plain(tree)
         return trees
 
     def _packed(self, trees: list[PromptTree]) -> None:
-        device, size = self.model.device, max(map(len, trees))
+        # Rounded up, since oneDNN keeps a kernel for each shape, and memory would grow for hours.
+        device, size = self.model.device, 16 * math.ceil(max(map(len, trees)) / 16)
 
         def padded(rows: Iterable[list[int]]) -> torch.Tensor:
             return torch.tensor([row + [0] * (size - len(row)) for row in rows], device=device)
@@ -158,7 +174,7 @@ class Runner:
         ).last_hidden_state
         reads = [(row, node) for row, tree in enumerate(trees) for node in tree.log_probs]
         for some in torch.tensor(reads).split(_VOCABULARY_ROWS):
-            logits = hidden[some[:, 0], some[:, 1]].float() @ self._read_out.T
+            logits = F.linear(hidden[some[:, 0], some[:, 1]].float(), self._read_out)
             for (row, node), own in zip(some.tolist(), logits, strict=True):
                 trees[row].answer(node, own)
 
