@@ -144,6 +144,13 @@ chapter.claim(
     evidence=f"We used {sample}.",
     control=("a random intent taken for the majority", is_favoured("random")),
 )
+found_shares = [
+    f"{Estimate.read(shares, 'majority', model=m):.0%} for {literal(m)}" for m in models
+]
+chapter.say(
+    "The card follows the least biased model, and asks more than a 95% interval does. At 95%, the "
+    f"majority's share is {listed(found_shares)}."
+)
 
 # %% [markdown]
 # ## Which cure wins?
@@ -335,11 +342,12 @@ chapter.say(
 #
 # The recorded runs use one data set, one template and one family of small models. They suggest:
 #
-# 1. [Measure each class's recall](../manual/audit.md), since an average hides the rare ones.
+# 1. [Measure each class's recall](../manual/audit.md), since an average hides the rare ones. The
+#    larger the model, the less it leaned, and the less any cure gained.
 # 2. If all classes matter equally, calibrate, or add examples of the rare ones. Dropping examples
-#    is the weaker way to balance a prompt.
+#    helped only the smallest model, and hurt the largest.
 # 3. If your queries are as skewed as your prompt, its lean is partly right. Batch calibration and
-#    dropping examples can then cost accuracy, and contextual calibration is safer.
+#    dropping examples can then cost accuracy, and no cure gains much.
 #
 # ## Exercises
 #

@@ -59,9 +59,9 @@ def shipped():
 
 
 def test_every_shipped_record_is_found_without_the_file_and_exports_as_it_always_has(shipped):
-    assert len(shipped.records) == len(shipped.plan.store.index("real_prompts"))
-    first_two = to_csv(real_prompts.table(shipped.records[:40]).round(9))
-    assert hashlib.sha256(first_two.encode()).hexdigest()[:16] == "a62fcc7261feba9b"
+    assert len(shipped.records) == len(shipped.plan.store.index("real_prompts")) == 80
+    export = to_csv(shipped.table.round(9))
+    assert hashlib.sha256(export.encode()).hexdigest()[:16] == "11250c5b0f50c993"
 
 
 def power(by_set):
