@@ -53,7 +53,8 @@ def audit(
     rng = np.random.default_rng(whole_number("seed", seed, 0))
     trials = _draw(rows, sizes, own, whole_number("n_queries", n_queries), rng)
 
-    labels, jobs = [prompts.label_text(k, prompts.check_template(template)) for k in sizes], []
+    prompts.check_template(template)
+    labels, jobs = [prompts.label_text(name, template) for name in sizes], []
     for shown, asked in trials:
         queries = [prompts.query_text(text, template) for text in [*asked["text"], *CONTENT_FREE]]
         for part in (shown, shown.groupby("label").head(min(sizes.values()))):
@@ -83,8 +84,9 @@ def audit(
 
 def _draw(rows: Any, counts: dict[str, int], own: Any, n_queries: int, rng: Any) -> list[Any]:
     """Each prompt's examples and queries. Every class has two queries a prompt, or more."""
-    for name in counts.keys() - set(rows["label"]):
-        raise unknown_name("label", name, sorted(set(rows["label"])))
+    known = sorted(set(rows["label"]))
+    if unknown := [name for name in counts if name not in known]:
+        raise unknown_name("label", unknown[0], known)
     if len(counts) < 2:
         raise InputError(f"A prompt needs two labels or more, not only {list(counts)}.")
     rows = rows[rows["label"].map(loosely).isin(map(loosely, counts))]

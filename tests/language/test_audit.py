@@ -167,7 +167,7 @@ def test_batch_offsets_never_see_the_query_that_they_judge():
         ({"template": "{label}: {text}"}, "needs {text} and then {label}"),
         ({"table": pd.concat([TABLE, OWN.assign(label="A")])}, "'A' is spelt 'a' on row 0"),
         ({"table": TABLE[["text"]]}, "one of the columns ['text'] 'label'"),
-        ({"instruction": "Think. " * 400}, "is 1,024"),
+        ({"instruction": "Think. " * 400}, "is 1,024. Use smaller counts"),
     ],
 )
 def test_bad_input_is_refused_before_the_model_is_loaded(changes, message, tiny, monkeypatch):

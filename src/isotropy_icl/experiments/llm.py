@@ -102,7 +102,9 @@ class Settings(_Design):
     @model_validator(mode="after")
     def _is_one_design(self) -> Self:
         check_patterns(self.patterns, self.n_minority)
-        if self.template and prompts.check_template(self.template) and self.arrow != "->":
+        if self.template:
+            prompts.check_template(self.template)
+        if self.template and self.arrow != "->":
             raise ValueError("a template takes the place of the arrow, so give only one of them")
         return self
 

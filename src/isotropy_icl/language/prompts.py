@@ -52,10 +52,9 @@ def _parts(layout: Layout) -> tuple[str, ...]:
     return template.groups() if template else ("", f" {layout}", " ", "")
 
 
-def check_template(template: str) -> str:
+def check_template(template: str) -> None:
     if re.findall("{text}|{label}", template) != ["{text}", "{label}"]:
         raise InputError(f"The template {template!r} needs {{text}} and then {{label}}, once each.")
-    return template
 
 
 def query_text(word: str, layout: Layout) -> str:
