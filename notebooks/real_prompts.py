@@ -29,6 +29,7 @@ import numpy as np
 import pandas as pd
 
 import isotropy_icl as icl
+from isotropy_icl.auditing import calibrate
 from isotropy_icl.chapter import Chapter, listed, literal, plots
 from isotropy_icl.experiments import load_results
 from isotropy_icl.experiments.llm import short_names
@@ -59,16 +60,17 @@ run = load_results("real_prompts", source, settings, device, results)
 design, n_classes = run.settings, len(run.settings.counts)
 
 names = short_names(design.models) | {ENCODER: "linear attention"}
-rows = run.table.assign(model=run.table["model"].map(names))
+rows = run.table.assign(model=run.table["model"].map(names))  # one for each answer
+rows["right"] = rows["answer"] == rows["label"]
 n_sets = rows.groupby("model")["subset"].nunique().reindex(names.values(), fill_value=0)
 *models, linear = names.values()
 models = [name for name in models if n_sets[name] >= min(5, design.n_subsets)]
 if not models or n_sets[linear] < design.n_subsets:
     raise icl.InputError(f"Too little is on record. {run.describe()}")
-plain = rows.query("cure == 'none' and queries == 'balanced'")
+plain = rows[rows["prompt"] < n_classes]  # the rotations
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-n_asked = plain.groupby("model")["n_queries"].first()
+n_asked = {names[record.unit.model]: record.unit.n_queries for record in run.records}
 sizes = [f"{literal(m)} ({n_sets[m]} sets, {n_asked[m]} queries an intent)" for m in models]
 unfinished = [
     f"{literal(name)}, at {n} of {design.n_subsets} sets{'' if name in models else ' and left out'}"
@@ -94,22 +96,18 @@ sample = f"{n_sets[models].sum() * n_classes} prompts over all models"
 # %%
 def recall(model, count):
     own = plain[(plain["model"] == model) & (plain["count"] == count)]
-    asked = own.assign(hits=own["recall"] * own["n_queries"]).groupby("subset")
-    return Estimate.share(asked["hits"].sum(), asked["n_queries"].sum())
+    right = own.groupby("subset")["right"]
+    return Estimate.share(right.sum(), right.size())
 
 
 def named(model, seed):
     """The share of the answers that name the majority, and a random intent."""
-    own = plain[plain["model"] == model]
-    prompts = own.groupby(["subset", "rotation"])
-    chosen = {
-        "majority": own.loc[prompts["count"].idxmax()],
-        "random": prompts.sample(random_state=seed),
-    }
-    return {
-        name: Estimate.mean(picked.groupby("subset")["named"].mean())
-        for name, picked in chosen.items()
-    }
+    own = plain[plain["model"] == model].sort_values("count", kind="stable")
+    intents = own.groupby(["subset", "prompt"])["label"]
+    picks = {"majority": "last", "random": np.random.default_rng(seed).choice}
+    hits = {name: own["answer"] == intents.transform(picks[name]) for name in picks}
+    by_set = pd.DataFrame(hits).groupby(own["subset"]).mean()
+    return {name: Estimate.mean(by_set[name]) for name in picks}
 
 
 counts = sorted(set(design.counts))
@@ -169,12 +167,32 @@ chapter.say(
 # simply be right more often. So we also weight the queries 12:4:2:1, like the prompt, both to fit
 # the offsets and to measure accuracy. We call those queries *skewed*.
 
+
 # %%
+def accuracies(record):
+    """Of one model on one set, in each rotation and under each cure."""
+    scores, dealt = (np.array(record.data[name]) for name in ("scores", "counts"))
+    truth = np.arange(len(record.data["queries"])) % n_classes
+    for turn in range(n_classes):
+        mixes = {"balanced": np.ones(n_classes), "skewed": dealt[turn]}
+        for queries, mix in mixes.items():
+            cured = calibrate(scores[turn], truth, dealt[turn], mix / mix.sum())
+            cured |= {"balanced": scores[-2], "even": scores[-1]}
+            for cure, own in cured.items():
+                right = own[: len(truth)].argmax(axis=1) == truth
+                cell = names[record.unit.model], queries, record.unit.subset, cure
+                yield *cell, np.average(right, weights=mix[truth])
+
+
 cures = ["log_count", "contextual", "batch", "balanced", "even"]
-parts = rows.assign(accuracy=rows["weight"] * rows["recall"] / n_classes)
-accuracy = parts.pivot_table("accuracy", ["model", "queries", "subset"], "cure", "sum")
+scored = [record for record in run.records if record.unit.model != ENCODER]
+accuracy = pd.DataFrame(
+    [row for record in scored for row in accuracies(record)],
+    columns=["model", "queries", "subset", "cure", "accuracy"],
+).pivot_table("accuracy", ["model", "queries", "subset"], "cure")
 
 
+# %%
 def gain(model, queries, cure, seed):
     """Set by set. The control swaps cured and plain at random."""
     own = accuracy.loc[model, queries]
@@ -251,17 +269,12 @@ chapter.say(
 # %%
 def both_recalls(model):
     """The model's recall and linear attention's, on the very same queries."""
-    own = plain[plain["model"] == model]
-    n, shape = own["n_queries"].iloc[0], (n_classes, -1, n_classes, n_classes)
-    predicted = {}
-    for record in run.records:
-        if record.unit.model == ENCODER:
-            # [rotation, query, its intent, label]
-            logits = np.reshape(record.data["scores"][:n_classes], shape)[:, :n]
-            right = logits.argmax(axis=3) == np.arange(n_classes)
-            predicted[record.unit.subset] = right.mean(axis=1).ravel()
-    in_order = np.concatenate([predicted[subset] for subset in own["subset"].unique()])
-    return own.assign(linear=in_order)
+    own, theory = (plain[plain["model"] == name] for name in (model, linear))
+    both = own.merge(theory, on=["subset", "prompt", "row", "label", "count"])
+    intents = both.groupby(["subset", "prompt", "label", "count"], sort=False)
+    return intents.agg(
+        recall=("right_x", "mean"), linear=("right_y", "mean"), n=("row", "size")
+    ).reset_index()
 
 
 def correlation(pairs, beyond):
@@ -292,7 +305,7 @@ links = chapter.sweep(geometry, model=models)
 # %%
 def rare_recall(model, linear_recall):
     rare = both_recalls(model).query(f"count == {counts[0]}")
-    asked = rare["n_queries"] * ((2 * rare["linear"]).round() == 2 * linear_recall)
+    asked = rare["n"] * ((2 * rare["linear"]).round() == 2 * linear_recall)
     sums = rare.assign(asked=asked, hits=asked * rare["recall"]).groupby("subset")
     return Estimate.share(sums["hits"].sum(), sums["asked"].sum())
 
@@ -368,11 +381,10 @@ chapter.solution(
 
 # %% tags=["solution"] jupyter={"source_hidden": true}
 def even_gain(record):
-    asked, empty = np.split(np.array(record.data["scores"][-1]), [len(record.data["queries"])])
-    prior = (np.exp(empty) / np.exp(empty).sum(axis=1, keepdims=True)).mean(axis=0)
-    answers = np.arange(len(asked)) % n_classes
-    before, after = ((asked - shift).argmax(axis=1) == answers for shift in (0, np.log(prior)))
-    return after.mean() - before.mean()
+    truth, equal = np.arange(len(record.data["queries"])) % n_classes, np.ones(n_classes)
+    cured = calibrate(record.data["scores"][-1], truth, equal, equal / n_classes)
+    recall = {cure: np.mean(own.argmax(axis=1) == truth) for cure, own in cured.items()}
+    return recall["contextual"] - recall["none"]
 
 
 even_gains = [

@@ -1,7 +1,6 @@
 """Whether a prompt favours its majority label, which classes pay, and what cures it."""
 
 from collections.abc import Mapping
-from textwrap import fill
 from typing import Any
 
 import numpy as np
@@ -14,25 +13,24 @@ from tqdm import tqdm
 from isotropy_icl._checks import Array, Indices, whole_number
 from isotropy_icl._tables import clean
 from isotropy_icl.errors import InputError, unknown_name
-from isotropy_icl.language import pretrained, prompts
+from isotropy_icl.language import prompts
 from isotropy_icl.language.model import LabelScorer
-from isotropy_icl.language.words import Table, check_spelling, loosely, read_examples
+from isotropy_icl.language.words import check_spelling, loosely, read_examples
 from isotropy_icl.stats import Estimate
 
-CONTENT_FREE = ("N/A", "[MASK]", "")  # the three of Zhao et al. (2021)
-_MOST_PROMPTS, _FOLDS, _QUERIES_A_STEP = 8, 10, 100
+_MOST_PROMPTS, _FOLDS, _STEP = 8, 10, 100
 
 
 def audit(
-    table: Table,
+    table: Any,
     model: Any,
     counts: Mapping[str, int] | None = None,
-    examples: Table | None = None,
-    *,
+    examples: Any = None,
     template: str = "{text} -> {label}",
     instruction: str | None = None,
     chat_template: bool = False,
     n_queries: int = 200,
+    encoding: str | None = None,
     device: str = "auto",
     seed: int = 0,
 ) -> "Audit":
@@ -47,7 +45,8 @@ def audit(
     """
     if (counts is None) == (examples is None) or not isinstance(counts or {}, Mapping):
         raise InputError("Give either examples, or counts by label, such as billing=12,login=1.")
-    rows, own = read_examples(table), None if examples is None else read_examples(examples)
+    rows = read_examples(table, encoding=encoding)
+    own = None if examples is None else read_examples(examples, encoding=encoding)
     given = dict(counts or {}) if own is None else own["label"].value_counts().to_dict()
     sizes = {clean(k): whole_number(f"The count of {k!r}", n) for k, n in given.items()}
     rng = np.random.default_rng(whole_number("seed", seed, 0))
@@ -56,39 +55,35 @@ def audit(
     prompts.check_template(template)
     labels, jobs = [prompts.label_text(name, template) for name in sizes], []
     for shown, asked in trials:
-        queries = [prompts.query_text(text, template) for text in [*asked["text"], *CONTENT_FREE]]
+        queries = [prompts.query_text(t, template) for t in [*asked["text"], *prompts.CONTENT_FREE]]
         for part in (shown, shown.groupby("label").head(min(sizes.values()))):
             lines = (prompts.demonstration(text, name, template) for text, name in part.to_numpy())
             jobs.append((prompts.opening(instruction, sizes) + "".join(lines), *queries))
     loading = "model"
     if not hasattr(model, "score"):
-        config = pretrained.load_config(model := str(model))
-        encode = prompts.Encoder(pretrained.load_tokenizer(model), chat_template).encode
-        longest = max(query.length for job in jobs for query in encode(job[0], job[1:], labels))
-        pretrained.require_room(model, config, longest)
-        loading = f"icl.LabelScorer({model!r}, {chat_template=})"
-        model = LabelScorer(model, device=device, chat_template=chat_template)
+        loading = f"icl.LabelScorer({str(model)!r}, {chat_template=})"
+        model = LabelScorer(model, device=device, chat_template=chat_template).loaded
+        list(
+            model.trees([(job[0], job[1:]) for job in jobs], labels, False)
+        )  # refuses one too long
     scores: dict[Any, Any] = {job: [] for job in jobs}  # a balanced prompt is its own cure
-    with tqdm(total=sum(len(job) - 1 for job in scores), unit="query", delay=2, leave=False) as bar:
-        for job, found in scores.items():
-            for start in range(1, len(job), _QUERIES_A_STEP):
-                found.extend(model.score(job[0], job[start : start + _QUERIES_A_STEP], labels))
-                bar.update(len(found) + 1 - start)
+    steps = [(job, job[at : at + _STEP]) for job in scores for at in range(1, len(job), _STEP)]
+    for job, some in tqdm(steps, "Scoring", unit="batch", delay=2, leave=False):
+        scores[job].extend(model.score(job[0], some, labels))
 
     answers = [pd.Index(sizes).get_indexer(asked["label"]) for _, asked in trials]
     classes = pd.DataFrame({"count": sizes, "rows": rows["label"].value_counts()}, list(sizes))
     query = " + text + ".join(map(repr, prompts.query_text("\0", template).split("\0")))
-    use = jobs[0][0], jobs[1][0], loading, query.removeprefix("'' + "), labels
-    return Audit([np.array(scores[job]) for job in jobs], answers, classes, use)
+    code = f"scorer, labels = {loading}, {labels}\n  label = labels[(scorer.score(prompt, "
+    code += f"[{query}], labels) + offsets).argmax()]".replace("['' + ", "[", 1)
+    return Audit([(job[0], np.array(scores[job])) for job in jobs], answers, classes, code)
 
 
 def _draw(rows: Any, counts: dict[str, int], own: Any, n_queries: int, rng: Any) -> list[Any]:
     """Each prompt's examples and queries. Every class has two queries a prompt, or more."""
-    known = sorted(set(rows["label"]))
-    if unknown := [name for name in counts if name not in known]:
-        raise unknown_name("label", unknown[0], known)
-    if len(counts) < 2:
-        raise InputError(f"A prompt needs two labels or more, not only {list(counts)}.")
+    if unknown := counts.keys() - set(rows["label"]):
+        raise unknown_name("label", min(unknown), sorted(set(rows["label"])))
+    whole_number(f"The number of labels in {list(counts)}", len(counts), 2)
     rows = rows[rows["label"].map(loosely).isin(map(loosely, counts))]
     check_spelling(rows["label"], "The table", strict=True)
     # A text counts once, and not at all if it has two labels or is among the user's examples.
@@ -111,24 +106,18 @@ def _draw(rows: Any, counts: dict[str, int], own: Any, n_queries: int, rng: Any)
     return trials
 
 
-def fit(scores: Array, answers: Indices, counts: Any, mix: Any, on: Any = True) -> dict[str, Array]:
-    """Each cure's offsets, from one prompt's scores of its queries and the content-free texts."""
-    asked, free = np.split(scores, [len(answers)])
-    return {
-        "none": np.zeros(len(mix)),
-        "log_count": -np.log(counts),
-        "contextual": -np.log(softmax(free, axis=1).mean(axis=0)),
-        "batch": -mix @ [asked[on & (answers == k)].mean(axis=0) for k in range(len(mix))],
-    }
+def calibrate(scores: Array, answers: Indices, counts: Any, mix: Any) -> dict[str, Array]:
+    """Each cure's ``[query, label]`` scores, from those of the queries and the content-free texts.
 
-
-def choose(scores: Array, answers: Indices, counts: Any, mix: Any) -> dict[str, Indices]:
-    """Each cure's answer to each query, from offsets that were fitted without that query."""
+    ``batch`` is fitted to the other queries, with their right ``answers`` in the shares ``mix``.
+    """
+    asked, free = np.split(np.asarray(scores), [len(answers)])
     # Every fold draws on the classes alike, or the rest would betray what was left out.
     folds = pd.Series(answers).groupby(answers).cumcount().to_numpy() % _FOLDS
-    fits = [fit(scores, answers, counts, mix, folds != fold) for fold in range(_FOLDS)]
-    asked = scores[: len(answers)]
-    return {cure: (asked + [fits[f][cure] for f in folds]).argmax(axis=1) for cure in fits[0]}
+    rest = (folds != np.arange(_FOLDS)[:, None, None]) & (answers == np.arange(len(mix))[:, None])
+    leans = {"none": 0, "log_count": np.log(counts), "contextual": np.log(softmax(free, 1).mean(0))}
+    leans["batch"] = (mix @ (rest @ asked / rest.sum(axis=2, keepdims=True)))[folds]
+    return {cure: asked - lean for cure, lean in leans.items()}
 
 
 class Audit:
@@ -143,24 +132,22 @@ class Audit:
     :ivar offsets: What that cure adds to each label's log-probability, behind that prompt.
     """
 
-    def __init__(self, scores: list[Array], answers: list[Indices], classes: Any, use: Any) -> None:
+    def __init__(self, scored: list[Any], answers: list[Indices], classes: Any, code: str) -> None:
         counts, mix = classes["count"].to_numpy(), classes["rows"].to_numpy() / sum(classes["rows"])
-        chosen = pd.concat(
-            pd.DataFrame(choose(whole, own, counts, mix)).assign(balanced=cut[: len(own)].argmax(1))
-            for whole, cut, own in zip(scores[::2], scores[1::2], answers, strict=True)
-        )
+        cured = [
+            calibrate(whole, own, counts, mix) | {"balanced": cut[: len(own)]}
+            for (_, whole), (_, cut), own in zip(scored[::2], scored[1::2], answers, strict=True)
+        ]
+        chosen = pd.concat(pd.DataFrame({k: v.argmax(1) for k, v in own.items()}) for own in cured)
         self._answers = truth = np.concatenate(answers)
-        self._chosen, self._n_prompts, self._code = chosen["none"].to_numpy(), len(answers), use[2:]
+        self._chosen, self._n_prompts, self._code = chosen["none"].to_numpy(), len(answers), code
         # Only whole prompts are independent. Behind the user's own prompt, each query is.
         self._groups = np.cumsum((chosen.index == 0) | (len(answers) == 1)) - 1
-        right, parts = chosen.eq(truth, axis=0).astype(float), []
-        for cure in right:
-            cells = right[cure].groupby([self._groups, truth])
-            recall = Estimate.share(*(n.unstack(fill_value=0) for n in (cells.sum(), cells.size())))
-            part = {"cure": cure, "label": classes.index, "count": counts, "recall": recall.value}
-            part["low"], part["high"] = recall.interval()
-            parts.append(pd.DataFrame(part))
-        self.recalls = pd.concat(parts, ignore_index=True)
+        cells = (right := chosen.eq(truth, axis=0).astype(float)).groupby([self._groups, truth])
+        recall = Estimate.share(*(n.unstack(fill_value=0) for n in (cells.sum(), cells.count())))
+        rows = pd.concat(dict.fromkeys(right, classes["count"]), names=["cure", "label"])
+        low, high = recall.interval()
+        self.recalls = rows.reset_index().assign(recall=recall.value, low=low, high=high)
 
         self._largest = largest = counts == counts.max()
         self.excess = self._mean(1.0 * largest[self._chosen] - largest[truth], np.bincount(truth))
@@ -175,8 +162,8 @@ class Audit:
         clear = [cure for cure, gain in gains.items() if gain.interval(level)[0] > 0]
         safe = [cure for cure in clear if self.gains[cure]["accuracy"].interval()[1] > 0]
         self.recommended = max(safe or clear, key=lambda cure: gains[cure].value, default="none")
-        self.prompt = use[self.recommended == "balanced"]
-        offsets = fit(scores[0], answers[0], counts, mix).get(self.recommended, 0 * mix)
+        self.prompt = scored[is_cut := self.recommended == "balanced"][0]
+        offsets = (cured[0]["none" if is_cut else self.recommended] - cured[0]["none"]).mean(axis=0)
         self.offsets = pd.Series(offsets - offsets.min(), classes.index).round(3).to_dict()
 
     def _mean(self, values: Any, mix: Any) -> Estimate:
@@ -206,33 +193,24 @@ class Audit:
         source = f"{self._n_prompts} drawn prompts" if self._n_prompts > 1 else "your prompt"
         parts = [f"{n:,} queries behind {source}, with 95% intervals.", tables[0]]
         parts += ["The prompt has no majority." if fair == 1 else bias, tables[1]]
-        return "\n\n".join([*parts, self._advice()])
-
-    def _advice(self) -> str:
-        if self.recommended == "none":
-            return "No cure clearly raises mean recall, once the choice among four is allowed for."
-        scorer, query, labels = self._code
-        costly = self.gains[self.recommended]["accuracy"].value < 0
-        advice = f"Use {self.recommended}: its gain is clear, even as one of four tried. "
-        advice += "But it may cost accuracy at your file's mix. " * bool(costly)
-        advice += "To label `text`, with the `prompt` that --save-prompt writes:"
-        return (
-            f"{fill(advice, 88)}\n\n  scorer = {scorer}\n"
-            f"  labels, offsets = {labels}, {list(self.offsets.values())}\n"
-            f"  label = labels[(scorer.score(prompt, [{query}], labels) + offsets).argmax()]"
-        )
+        advice = "No cure clearly raises mean recall, once the choice among four is allowed for."
+        if gains := self.gains.get(self.recommended):
+            advice = f"Use {self.recommended}: its gain is clear, even as one of four tried.\n"
+            advice += "But it may cost you accuracy.\n" * int(gains["accuracy"].value < 0)
+            advice += "To label `text`, with the `prompt` that --save-prompt writes:\n\n"
+            advice += f"  offsets = {list(self.offsets.values())}\n  {self._code}"
+        return "\n\n".join([*parts, advice])
 
     def figure(self) -> Figure:
         """Each class's recall under each cure."""
         first = self.recalls.query("cure == 'none'")
         figure = Figure(figsize=(7, 1.2 + 0.8 * len(first)), dpi=150, layout="constrained")
-        axes, places = figure.subplots(), np.arange(len(first))
+        axes, places = figure.subplots(), -np.arange(len(first))
         for index, (cure, own) in enumerate(self.recalls.groupby("cure", sort=False)):
             reach = abs(own[["low", "high"]].to_numpy().T - own["recall"].to_numpy())
-            axes.barh(places + 0.17 * (index - 2), own["recall"], 0.17, xerr=reach, label=cure)
+            axes.barh(places + 0.17 * (2 - index), own["recall"], 0.17, xerr=reach, label=cure)
         names = map("{} ({})".format, first["label"], first["count"])
         axes.set_yticks(places, names, parse_math=False)
         axes.set(xlabel="recall, with 95% intervals", ylabel="label (examples)", xlim=(0, 1))
-        axes.invert_yaxis()
         figure.legend(loc="outside upper center", ncols=5, frameon=False)
         return figure

@@ -9,7 +9,8 @@ from typer.testing import CliRunner
 
 import isotropy_icl as icl
 from isotropy_icl._project import shipped_root
-from isotropy_icl.cli.diagnose import app
+from isotropy_icl.cli import app
+from isotropy_icl.cli.own_data import read_counts
 from isotropy_icl.diagnosis import WORD_VECTORS
 
 MANUAL = (shipped_root() / "book/manual/own-embeddings.md").read_text(encoding="utf-8")
@@ -21,7 +22,12 @@ def in_a_new_folder(tmp_path, monkeypatch):
 
 
 def run(*words):
-    return CliRunner().invoke(app, [*words, "--n-tasks", "300"], catch_exceptions=False).output
+    command = ["diagnose", *words, "--n-tasks", "300"]
+    return CliRunner().invoke(app, command, catch_exceptions=False).output
+
+
+def test_a_named_count_may_have_spaces_and_commas_in_its_label():
+    assert read_counts(" billing=12, lost, or stolen = 4,") == {"billing": 12, "lost, or stolen": 4}
 
 
 def test_the_manuals_examples_work_from_nothing(capsys):
@@ -66,8 +72,8 @@ def test_text_is_embedded_as_the_shipped_vectors_were(missing):
     [
         ("--counts ,", "--counts takes whole numbers"),
         ("--counts 3,x", "--counts .*'3,x'"),
-        ("--counts a=3,b", "a whole number a label"),
-        ("--counts a=3,a=1", "names 'a' twice"),
+        ("--counts a=3,b", "as in a=3,b=1, not 'a=3,b'"),
+        ("--counts a=3,a=1", "each label once"),
         ("--counts a=3,b=1 --query-class 1 --model never-loaded", "leave out the query"),
         ("--counts a=3,c=1 --model never-loaded", "Unknown class 'c'"),
         ("--counts 3,1 --csv mine.csv", "would destroy"),

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import isotropy_icl as icl
 from isotropy_icl import cli
-from isotropy_icl.auditing import Audit, choose, fit
+from isotropy_icl.auditing import Audit, calibrate
 from isotropy_icl.experiments.real_prompts import TICKETS
 
 COUNTS = {"a": 12, "b": 4, "c": 2, "d": 1}
@@ -111,7 +111,7 @@ def test_a_cure_that_clearly_loses_accuracy_comes_last():
     # Log count saves every rare query and loses a third of the others. Contextual saves half.
     margins = np.r_[np.tile([1, 5, 5], 40), np.tile([0.2, 1.5], 60), [0.5] * 3]
     classes = pd.DataFrame({"count": [9, 1], "rows": [95, 5]})
-    found = Audit([np.c_[margins, 0 * margins]] * 2, [np.repeat([0, 1], 120)], classes, ["", ""])
+    found = Audit([("", np.c_[margins, 0 * margins])] * 2, [np.repeat([0, 1], 120)], classes, "")
     assert found.gains["log_count"]["mean recall"].value == pytest.approx(1 / 3)
     assert found.gains["contextual"]["mean recall"].value == pytest.approx(1 / 4)
     assert found.recommended == "contextual"
@@ -147,11 +147,11 @@ def test_no_query_is_among_its_own_examples_or_asked_twice(given):
 def test_batch_offsets_never_see_the_query_that_they_judge():
     answers, mix = np.tile([0, 1], 12), np.array([0.75, 0.25])
     scores = np.r_[np.eye(2)[answers] + [5, 0], np.zeros((3, 2))]
-    np.testing.assert_allclose(fit(scores, answers, [3, 1], mix)["batch"], [-5.75, -0.25])
+    cured = calibrate(scores, answers, [3, 1], mix)
+    np.testing.assert_allclose(cured["batch"] - cured["none"], [[-5.75, -0.25]] * 24)
     scores[0, 0] += 1000  # spoils every fit that sees it
-    spared = np.flatnonzero(
-        (choose(scores, answers, [3, 1], mix)["batch"] == answers) & (answers == 0)
-    )
+    chosen = calibrate(scores, answers, [3, 1], mix)["batch"].argmax(axis=1)
+    spared = np.flatnonzero((chosen == answers) & (answers == 0))
     assert spared.tolist() == [0, 20]
 
 
@@ -161,17 +161,17 @@ def test_batch_offsets_never_see_the_query_that_they_judge():
         ({"counts": {"a": 2, "B": 1}}, "Unknown label 'B'"),
         ({"counts": {"a": 2, "d": 39}}, "'d' has 40 distinct texts to use, but needs 41"),
         ({"counts": {"a": 2, "d": 0}}, "The count of 'd'"),
-        ({"counts": {"a": 2}}, "two labels or more"),
+        ({"counts": {"a": 2}}, "labels in ['a'] must be a whole number of at least 2"),
         ({"counts": [2, 1]}, "counts by label"),
         ({"examples": OWN}, "Give either"),
         ({"template": "{label}: {text}"}, "needs {text} and then {label}"),
         ({"table": pd.concat([TABLE, OWN.assign(label="A")])}, "'A' is spelt 'a' on row 0"),
         ({"table": TABLE[["text"]]}, "one of the columns ['text'] 'label'"),
-        ({"instruction": "Think. " * 400}, "is 1,024. Use smaller counts"),
+        ({"instruction": "Think. " * 400}, "is 1,024. Shorten it"),
     ],
 )
-def test_bad_input_is_refused_before_the_model_is_loaded(changes, message, tiny, monkeypatch):
-    monkeypatch.setattr("isotropy_icl.auditing.LabelScorer", None)
+def test_bad_input_is_refused_before_any_scoring(changes, message, tiny, monkeypatch):
+    monkeypatch.setattr("isotropy_icl.language.tree.Runner.run", None)
     with pytest.raises(icl.InputError, match=re.escape(message)):
         icl.audit(**{"table": TABLE, "model": tiny(), "counts": COUNTS} | changes)
 
@@ -181,3 +181,10 @@ def test_the_command_never_writes_over_the_examples(option, tmp_path):
     OWN.to_csv(own := tmp_path / "own.csv")
     with pytest.raises(icl.InputError, match="would destroy"):
         run(TICKETS, "--model", "unused", "--examples", own, option, own)
+
+
+def test_a_misspelt_label_is_placed_by_its_line_in_a_file_of_any_encoding(tmp_path):
+    rows = TABLE.assign(text="é" + TABLE["text"], label=["a", "a", "A", *TABLE["label"][3:]])
+    rows.to_csv(tmp_path / "all.csv", index=False, encoding="cp1252")
+    with pytest.raises(icl.InputError, match="line 4: the label 'A' is spelt 'a' on line 2"):
+        run(tmp_path / "all.csv", "--model=unused", "--counts=a=2,b=1", "--encoding=cp1252")

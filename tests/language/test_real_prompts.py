@@ -39,10 +39,10 @@ def test_a_record_names_the_rows_behind_its_scores_and_holds_no_sentence(tiny):
 
     record = Record(unit, data, {}, None, None)
     chosen = np.array(data["labels"])[scores.argmax(axis=1)]
-    expected = (asked["label"] == chosen).groupby(asked["label"]).mean()[data["labels"]]
-    found = real_prompts.table([record]).query("rotation == 1 and cure == 'none'")
-    assert found["recall"].tolist() == 2 * expected.tolist()
-    np.testing.assert_allclose(found["weight"], [1 / 3] * 3 + [1 / 7, 4 / 7, 2 / 7])
+    found = real_prompts.table([record]).query("prompt == 1")
+    assert found["answer"].tolist() == chosen.tolist()
+    assert dict(zip(found["row"], found["label"], strict=True)) == asked["label"].to_dict()
+    assert found["count"].tolist() == shown["label"].value_counts()[asked["label"]].tolist()
     assert {judge(each)[0] for each in real_prompts.verify(record, CPU)} == {"ok"}
 
 
@@ -61,7 +61,7 @@ def shipped():
 def test_every_shipped_record_is_found_without_the_file_and_exports_as_it_always_has(shipped):
     assert len(shipped.records) == len(shipped.plan.store.index("real_prompts")) == 80
     export = to_csv(shipped.table.round(9))
-    assert hashlib.sha256(export.encode()).hexdigest()[:16] == "11250c5b0f50c993"
+    assert hashlib.sha256(export.encode()).hexdigest()[:16] == "b94310760bab842c"
 
 
 def power(by_set):
@@ -80,8 +80,9 @@ def test_the_chapter_states_its_power_to_find_a_gain(gain, expected):
 
 @pytest.mark.parametrize(("slope", "r", "expected"), [(0, 0, 0), (1.5, 0.25, 0.3), (3, 0.46, 0.98)])
 def test_the_chapter_states_its_power_to_find_a_correlation(shipped, slope, r, expected):
-    linear = real_prompts.table(shipped.records[:20]).query("cure == 'none' and weight == 0.25")
-    x = linear.sort_values(["subset", "label", "count"])["recall"].to_numpy().reshape(20, 4, 4)
+    linear = real_prompts.table(shipped.records[:20]).query("prompt < 4")
+    right = linear.assign(right=linear["answer"] == linear["label"])
+    x = right.groupby(["subset", "label", "count"])["right"].mean().to_numpy().reshape(20, 4, 4)
     x, rng = x - x.mean(axis=(0, 1)), np.random.default_rng(0)
     spreads = {(1, 1): 0.7, (4, 1): 1, (4, 4): 0.7}  # of sets, intents and prompts, in log odds
     luck = sum(rng.normal(0, spread, (2000, 20, *shape)) for shape, spread in spreads.items())

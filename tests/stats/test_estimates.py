@@ -91,3 +91,7 @@ def test_a_difference_of_rates_covers_whatever_the_rates(n):
     for first, second in np.random.default_rng(0).beta(0.5, 0.5, size=(50, 2)):
         chance = np.outer(stats.binom.pmf(hits, n, first), stats.binom.pmf(hits, n, second))
         assert chance[(low <= first - second) & (first - second <= high)].sum() >= 0.95
+
+
+def test_a_percentage_stays_one_when_its_upper_limit_needs_more_digits():
+    assert f"{Estimate.between(-0.05, -0.11, 0.003):+.0%}" == "-5.00% [-11.00%, 0.30%]"

@@ -1,6 +1,7 @@
 """The ``isotropy-icl`` command. Commands import what they need, so that help is instant."""
 
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -8,8 +9,8 @@ import typer
 
 from isotropy_icl import __version__
 from isotropy_icl._project import shipped_root
-from isotropy_icl.cli import audit, diagnose, runs
-from isotropy_icl.cli.options import Assignments, Device, Profile, Results
+from isotropy_icl.cli import own_data, runs
+from isotropy_icl.cli.options import Assignments, Device, Profile, Results, note, option
 from isotropy_icl.errors import IclError
 
 app = typer.Typer(
@@ -19,37 +20,31 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(runs.app)
-app.add_typer(diagnose.app)
-app.add_typer(audit.app)
+app.add_typer(own_data.app)
 
 
 @app.callback(invoke_without_command=True)
 def _options(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
 ) -> None:
     """Build the isotropy-icl book, and run its experiments."""
     if version:
         print(f"isotropy-icl {__version__}")
         raise typer.Exit
+    context.with_resource(warnings.catch_warnings())
+    warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
 
 
 @app.command()
 def build(
     profile: Profile = "recorded",
-    only: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NOTEBOOK", help="Execute just this notebook. May be repeated."),
-    ] = None,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The site lands in DIR/html.")] = Path(
-        "_build"
-    ),
+    only: Annotated[list[str] | None, option("NOTEBOOK", "Just this one. May be repeated.")] = None,
+    out: Annotated[Path, option("DIR", "The site lands in DIR/html.")] = Path("_build"),
     assignments: Assignments = None,
     device: Device = "auto",
     results: Results = None,
-    workers: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Chapters at a time. Default: one for each core."),
-    ] = None,
+    workers: Annotated[int | None, option("N", "Chapters at a time. Default: one a core.")] = None,
     keep_going: Annotated[
         bool, typer.Option("--keep-going", help="Run every chapter, and report all that fail.")
     ] = False,
@@ -77,7 +72,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 @app.command()
 def figures(
     notebook: Annotated[Path, typer.Argument(metavar="NOTEBOOK.ipynb")],
-    to: Annotated[Path, typer.Option(metavar="DIR", help="Where the files go.")] = Path("figures"),
+    to: Annotated[Path, option("DIR", "Where the files go.")] = Path("figures"),
 ) -> None:
     """Save an executed notebook's figures as PDF and PNG, and their data as CSV."""
     from isotropy_icl.site.pages import read_figures

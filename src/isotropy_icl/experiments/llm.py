@@ -220,8 +220,13 @@ def check_models(missing: Sequence[Any], longest: Callable[[Any], int]) -> dict[
             config, tokenizer = pretrained.load_config(model), pretrained.load_tokenizer(model)
         except InputError as error:
             skipped |= {u: f"Skipping {model}. {error}" for u in missing if u.model == model}
-        else:
-            pretrained.require_room(model, config, longest(tokenizer))
+            continue
+        if (length := longest(tokenizer)) > (window := pretrained.context_window(config) or length):
+            raise InputError(
+                f"A prompt can reach {length:,} tokens, but the window of {model!r} is {window:,}. "
+                "Use smaller counts, shorter texts or another model: cutting a prompt would change "
+                "its counts."
+            )
     return skipped
 
 
@@ -339,7 +344,7 @@ def sample_contexts(unit: Unit, words: Words, pattern: int) -> list[prompts.Cont
 
 def _decode(model: Any, unit: Unit, words: Words, contexts: Sequence[prompts.Context]) -> list[Any]:
     """Each context's queries, and last the content-free one."""
-    content_free = prompts.query_text(prompts.CONTENT_FREE, unit.layout)
+    content_free = prompts.query_text(prompts.CONTENT_FREE[0], unit.layout)
     labels = [prompts.label_text(name, unit.layout) for name in words]
     return model.decode([(each.text, [*each.queries, content_free]) for each in contexts], labels)
 

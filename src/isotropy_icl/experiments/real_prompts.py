@@ -1,6 +1,5 @@
 """Majority bias on real sentences: sets of intents, in which each intent takes each count."""
 
-import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
@@ -12,17 +11,15 @@ import pandas as pd
 import torch
 from pydantic import Field
 
-from isotropy_icl._checks import Array
-from isotropy_icl._project import user_path
-from isotropy_icl.auditing import CONTENT_FREE, choose
 from isotropy_icl.errors import InputError
 from isotropy_icl.experiments.llm import LARGE_MODELS, ROUNDING, Count, Name, Pattern, short_name
-from isotropy_icl.experiments.planted import verify_sample  # noqa: F401  (spares the large models)
+from isotropy_icl.experiments.planted import GPT2, verify_sample  # noqa: F401
 from isotropy_icl.language import pretrained, prompts
 from isotropy_icl.language.model import LabelScorer
 from isotropy_icl.language.words import read_examples
 from isotropy_icl.runs import experiment
 from isotropy_icl.runs.experiment import Comparison, Record, Result, State
+from isotropy_icl.runs.store import digest
 
 REVISION = 1
 CPU_WORKERS = 1  # each holds a whole model
@@ -51,13 +48,9 @@ class Unit(_Design):
     subset: int
 
 
-def _checksum(path: Path) -> str | None:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
-
-
-_SMALL: Any = {"sha256": _checksum(TICKETS), "counts": (4, 2, 1), "n_queries": 2, "n_subsets": 3}
+_SMALL: Any = {"counts": (4, 2, 1), "n_queries": 2, "n_subsets": 3}
 PROFILES = {"recorded": Settings(), "paper": Settings()}
-PROFILES["smoke"] = Settings(models=("openai-community/gpt2",), **_SMALL)
+PROFILES["smoke"] = Settings(models=(GPT2,), sha256=digest(TICKETS.read_bytes()), **_SMALL)
 
 
 def units(settings: Settings, inputs: None) -> Iterator[Unit]:
@@ -75,8 +68,8 @@ def label(unit: Unit) -> str:
 @cache
 def _read(sha256: str) -> pd.DataFrame:
     """The table with this checksum. Its rows count from 1, and a repeated text counts once."""
-    for path in (TICKETS, user_path(os.environ.get("ISOTROPY_ICL_TABLE", ""))):
-        if _checksum(path) == sha256:
+    for path in (TICKETS, Path(os.environ.get("ISOTROPY_ICL_TABLE", ""))):
+        if path.is_file() and digest(path.read_bytes()) == sha256:
             rows = read_examples(path)
             return rows.set_axis(range(1, len(rows) + 1)).drop_duplicates("text")
     raise InputError(
@@ -101,9 +94,8 @@ def draw(unit: Unit) -> dict[str, Any]:
     rows, rng = _read(unit.sha256)["label"], np.random.default_rng([unit.seed, unit.subset])
     size, most = len(unit.counts), unit.counts[0]
     labels = rng.choice(sorted(set(rows)), size, replace=False).tolist()
-    own = np.array(
-        [rng.permutation(rows.index[rows == name])[: most + unit.n_queries] for name in labels]
-    )
+    shuffled = (rng.permutation(rows.index[rows == name]) for name in labels)
+    own = np.array([each[: most + unit.n_queries] for each in shuffled])
     counts = [np.roll(unit.counts, turn).tolist() for turn in range(size)]
     counts += [[min(unit.counts)] * size, [round(sum(unit.counts) / size)] * size]
     examples = [rng.permutation(own[:, :most][np.arange(most) < np.c_[each]]) for each in counts]
@@ -120,7 +112,7 @@ def _load(model: str, sha256: str, device: torch.device) -> Any:
     return pd.DataFrame(vectors - vectors.mean(axis=0), _read(sha256).index, dtype=float)
 
 
-def _score(unit: Unit, drawn: dict[str, Any], prompt: int, device: torch.device) -> Array:
+def _score(unit: Unit, drawn: dict[str, Any], prompt: int, device: torch.device) -> np.ndarray:
     """``[text, label]``: the queries and, for a language model, the content-free texts."""
     rows, model = _read(unit.sha256), _load(unit.model, unit.sha256, device)
     examples = rows.loc[drawn["examples"][prompt]]
@@ -128,10 +120,9 @@ def _score(unit: Unit, drawn: dict[str, Any], prompt: int, device: torch.device)
         sums = model.loc[examples.index].groupby(examples["label"]).sum().loc[drawn["labels"]]
         return (model.loc[drawn["queries"]] @ sums.T).to_numpy()
     words = {name: name.replace("_", " ").lower() for name in drawn["labels"]}
-    lines = [prompts.demonstration(text, words[name], "->") for text, name in examples.to_numpy()]
-    texts = [*rows["text"].loc[drawn["queries"]], *CONTENT_FREE]
-    queries = [prompts.query_text(text, "->") for text in texts]
-    return model.score("".join(lines), queries, map(prompts.label_text, words.values()))
+    context = "".join(f"{text} -> {words[name]}\n" for text, name in examples.to_numpy())
+    queries = [f"{text} ->" for text in [*rows["text"][drawn["queries"]], *prompts.CONTENT_FREE]]
+    return model.score(context, queries, [f" {word}" for word in words.values()])
 
 
 def compute(
@@ -141,37 +132,22 @@ def compute(
     for prompt in range(len(scores), len(drawn["counts"])):
         scores.append(_score(unit, drawn, prompt, device).round(3).tolist())
         yield State(len(scores) / len(drawn["counts"]), scores)
-    version = unit.fingerprint or pretrained.revision(unit.model)
-    yield Result(drawn | {"scores": scores}, "float32", model_revision=version)
+    yield Result(drawn | {"scores": scores}, "float32", None, pretrained.revision(unit.model))
 
 
 def verify(record: Record, device: torch.device) -> Iterator[Comparison]:
-    drawn, data = draw(record.unit), record.data
+    drawn, data, allowed = draw(record.unit), record.data, ROUNDING["float32"]
     rows = [np.concatenate([*each["examples"], each["queries"]]) for each in (data, drawn)]
     yield Comparison("choice of rows", rows[0], rows[1], 0)
-    again = _score(record.unit, drawn, 0, device)
-    yield Comparison("first prompt's scores", data["scores"][0], again, ROUNDING["float32"])
+    yield Comparison("scores", data["scores"][0], _score(record.unit, drawn, 0, device), allowed)
 
 
 def table(records: Sequence[Record]) -> pd.DataFrame:
-    """``weight`` is a label's share of the queries, and ``named`` its share of the answers."""
-    columns = ["model", "subset", "rotation", "queries", "cure", "label", "count", "n_queries"]
-    rows = [row for record in records for row in _rows(record)]
-    return pd.DataFrame(rows, columns=[*columns, "weight", "recall", "named"])
-
-
-def _rows(record: Record) -> Iterator[list[Any]]:
-    unit, scores, size = record.unit, np.array(record.data["scores"]), len(record.unit.counts)
-    answers = np.tile(np.arange(size), unit.n_queries)
-    plain = scores[:, : len(answers)].argmax(axis=2)
-    for turn, counts in enumerate(np.array(record.data["counts"][:size])):
-        mixes = {"balanced": np.full(size, 1 / size), "skewed": counts / sum(counts)}
-        for queries, mix in mixes.items():
-            chosen = {"none": plain[turn]}
-            if unit.model != ENCODER:
-                chosen = choose(scores[turn], answers, counts, mix)
-            for cure, choices in (chosen | {"balanced": plain[-2], "even": plain[-1]}).items():
-                confusion = np.eye(size)[choices.reshape(-1, size)].mean(axis=0)
-                for k, name in enumerate(record.data["labels"]):
-                    cell = [unit.model, unit.subset, turn, queries, cure, name, counts[k]]
-                    yield [*cell, unit.n_queries, mix[k], confusion[k, k], mix @ confusion[:, k]]
+    """One row a prompt and query: its right ``label``, that one's ``count``, and the ``answer``."""
+    rows, columns = [], ["model", "subset", "prompt", "row", "label", "count", "answer"]
+    for unit, data in ((record.unit, record.data) for record in records):
+        for prompt, answers in enumerate(np.take(data["labels"], np.argmax(data["scores"], 2))):
+            right = data["labels"] * unit.n_queries, data["counts"][prompt] * unit.n_queries
+            for asked in zip(data["queries"], *right, answers, strict=False):
+                rows.append([unit.model, unit.subset, prompt, *asked])
+    return pd.DataFrame(rows, columns=columns)

@@ -13,7 +13,7 @@ from isotropy_icl.errors import InputError
 from isotropy_icl.language.words import Words
 
 # Asked behind every context to measure its label prior, as in Zhao et al. (2021).
-CONTENT_FREE = "N/A"
+CONTENT_FREE = ("N/A", "[MASK]", "")
 
 # How an example is written: an arrow between word and label, or a whole template.
 Layout = str
@@ -198,7 +198,7 @@ def longest_prompts(
     def longest_of(texts: Iterable[str], n: int) -> list[str]:
         return heapq.nlargest(n, texts, key=lambda text: len(text.encode()))
 
-    lengths, every = [], [CONTENT_FREE]
+    lengths, every = [], [CONTENT_FREE[0]]
     for label, own in words.items():
         long = longest_of(own, max(_LONGEST_WORDS, *map(max, patterns)))
         lines = [demonstration(word, label, layout) for word in long]

@@ -255,7 +255,7 @@ class Estimate:
         if low == high or np.isinf(high):
             return format_number(value, spec)
         if high > 0 and format(high, spec) == format(0.0, spec):
-            spec = ".2g"  # an upper limit must not be rounded to 0
+            spec = ".2%" if "%" in spec and high > 1e-4 else ".2g"  # a limit must not round to 0
         return "{} [{}, {}]".format(*(format_number(each, spec) for each in (value, low, high)))
 
 
