@@ -105,6 +105,8 @@ def load_model(name: str, config: Any, dtype: str, device: Device) -> Any:
     for part in model.modules():
         if isinstance(part, transformers.PreTrainedModel):
             part.config.return_dict = True  # whatever it was saved with
+        if isinstance(part, transformers.Conv1D):  # GPT-2's, which oneDNN would copy at each call
+            part.weight.data = part.weight.T.contiguous().T
     # Not every architecture declares that it looks ahead, so change a later token and see.
     pairs = torch.tensor([[[3, 4]], [[3, 5]]], device=device)
     first, second = (plain_logits(model, input_ids=pair)[0] for pair in pairs)
