@@ -67,7 +67,7 @@ n_sets = rows.groupby("model")["subset"].nunique().reindex(names.values(), fill_
 models = [name for name in models if n_sets[name] >= min(5, design.n_subsets)]
 if not models or n_sets[linear] < design.n_subsets:
     raise icl.InputError(f"Too little is on record. {run.describe()}")
-plain = rows[rows["prompt"] < n_classes]  # the rotations
+rotations = rows[rows["prompt"] < n_classes]
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 n_asked = {names[record.unit.model]: record.unit.n_queries for record in run.records}
@@ -95,17 +95,18 @@ sample = f"{n_sets[models].sum() * n_classes} prompts over all models"
 
 # %%
 def recall(model, count):
-    own = plain[(plain["model"] == model) & (plain["count"] == count)]
+    own = rotations[(rotations["model"] == model) & (rotations["count"] == count)]
     right = own.groupby("subset")["right"]
     return Estimate.share(right.sum(), right.size())
 
 
 def named(model, seed):
     """The share of the answers that name the majority, and a random intent."""
-    own = plain[plain["model"] == model].sort_values("count", kind="stable")
-    intents = own.groupby(["subset", "prompt"])["label"]
+    own = rotations[rotations["model"] == model]
+    intents = own.sort_values("count").groupby(["subset", "prompt"])["label"]
+    # Sorted by count, a prompt's last intent is its majority.
     picks = {"majority": "last", "random": np.random.default_rng(seed).choice}
-    hits = {name: own["answer"] == intents.transform(picks[name]) for name in picks}
+    hits = {name: own["answer"].eq(intents.transform(picks[name])) for name in picks}
     by_set = pd.DataFrame(hits).groupby(own["subset"]).mean()
     return {name: Estimate.mean(by_set[name]) for name in picks}
 
@@ -165,13 +166,14 @@ chapter.say(
 #
 # Batch calibration assumes that a label which scores high on average is being favoured. But it may
 # simply be right more often. So we also weight the queries 12:4:2:1, like the prompt, both to fit
-# the offsets and to measure accuracy. We call those queries *skewed*.
+# the offsets and to measure accuracy. We call those queries *skewed*, and the equal mix *balanced*.
 
 
 # %%
 def accuracies(record):
-    """Of one model on one set, in each rotation and under each cure."""
-    scores, dealt = (np.array(record.data[name]) for name in ("scores", "counts"))
+    """scores[prompt, query, label]. The prompts are the rotations, balanced
+    and even. The queries cycle through the intents, and the empty ones come last."""
+    scores, dealt = np.array(record.data["scores"]), np.array(record.data["counts"])
     truth = np.arange(len(record.data["queries"])) % n_classes
     for turn in range(n_classes):
         mixes = {"balanced": np.ones(n_classes), "skewed": dealt[turn]}
@@ -189,7 +191,7 @@ scored = [record for record in run.records if record.unit.model != ENCODER]
 accuracy = pd.DataFrame(
     [row for record in scored for row in accuracies(record)],
     columns=["model", "queries", "subset", "cure", "accuracy"],
-).pivot_table("accuracy", ["model", "queries", "subset"], "cure")
+).pivot_table("accuracy", ["model", "queries", "subset"], "cure", "mean")
 
 
 # %%
@@ -269,7 +271,7 @@ chapter.say(
 # %%
 def both_recalls(model):
     """The model's recall and linear attention's, on the very same queries."""
-    own, theory = (plain[plain["model"] == name] for name in (model, linear))
+    own, theory = (rotations[rotations["model"] == name] for name in (model, linear))
     both = own.merge(theory, on=["subset", "prompt", "row", "label", "count"])
     intents = both.groupby(["subset", "prompt", "label", "count"], sort=False)
     return intents.agg(
@@ -322,7 +324,7 @@ axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
 chapter.figure(
     figure,
     "real-geometry",
-    caption="The rarest intents, with 95% bands. Counts alone predict flat lines.",
+    caption="The rarest intents, with 95% bands; ties round to 0 or 1. Counts alone predict flat lines.",
     alt="Each model's recall of the rarest intent, against that of linear attention.",
     data=grouped,
 )
@@ -343,8 +345,9 @@ chapter.claim(
 )
 found_links = [f"{Estimate.read(links, 'r', model=m):.2f} for {literal(m)}" for m in models]
 chapter.say(
-    f"With 95% intervals, the correlation is {listed(found_links)}. Recalls from so few queries "
-    "are noisy, so the correlation of the true recalls may differ."
+    "The card follows the interval that reaches lowest. At 95%, the correlation is "
+    f"{listed(found_links)}. Recalls from so few queries are noisy, so that of the true recalls "
+    "may differ."
 )
 
 # %% [markdown]
