@@ -13,19 +13,20 @@ from tqdm import tqdm
 from isotropy_icl._checks import Array, Indices, whole_number
 from isotropy_icl._tables import clean
 from isotropy_icl.errors import InputError, unknown_name
-from isotropy_icl.language import prompts
+from isotropy_icl.language import pretrained, prompts
 from isotropy_icl.language.model import LabelScorer
-from isotropy_icl.language.words import check_spelling, loosely, read_examples
+from isotropy_icl.language.words import Table, check_spelling, loosely, read_examples
 from isotropy_icl.stats import Estimate
 
 _MOST_PROMPTS, _FOLDS, _STEP = 8, 10, 100
 
 
 def audit(
-    table: Any,
+    table: Table,
     model: Any,
     counts: Mapping[str, int] | None = None,
-    examples: Any = None,
+    examples: Table | None = None,
+    *,
     template: str = "{text} -> {label}",
     instruction: str | None = None,
     chat_template: bool = False,
@@ -61,11 +62,12 @@ def audit(
             jobs.append((prompts.opening(instruction, sizes) + "".join(lines), *queries))
     loading = "model"
     if not hasattr(model, "score"):
-        loading = f"icl.LabelScorer({str(model)!r}, {chat_template=})"
-        model = LabelScorer(model, device=device, chat_template=chat_template).loaded
-        list(
-            model.trees([(job[0], job[1:]) for job in jobs], labels, False)
-        )  # refuses one too long
+        config = pretrained.load_config(model := str(model))
+        encode = prompts.Encoder(pretrained.load_tokenizer(model), chat_template).encode
+        longest = max(query.length for job in jobs for query in encode(job[0], job[1:], labels))
+        pretrained.require_room(model, config, longest)
+        loading = f"icl.LabelScorer({model!r}, {chat_template=})"
+        model = LabelScorer(model, device=device, chat_template=chat_template)
     scores: dict[Any, Any] = {job: [] for job in jobs}  # a balanced prompt is its own cure
     steps = [(job, job[at : at + _STEP]) for job in scores for at in range(1, len(job), _STEP)]
     for job, some in tqdm(steps, "Scoring", unit="batch", delay=2, leave=False):
@@ -83,7 +85,8 @@ def _draw(rows: Any, counts: dict[str, int], own: Any, n_queries: int, rng: Any)
     """Each prompt's examples and queries. Every class has two queries a prompt, or more."""
     if unknown := counts.keys() - set(rows["label"]):
         raise unknown_name("label", min(unknown), sorted(set(rows["label"])))
-    whole_number(f"The number of labels in {list(counts)}", len(counts), 2)
+    if len(counts) < 2:
+        raise InputError(f"A prompt needs two labels or more, not only {list(counts)}.")
     rows = rows[rows["label"].map(loosely).isin(map(loosely, counts))]
     check_spelling(rows["label"], "The table", strict=True)
     # A text counts once, and not at all if it has two labels or is among the user's examples.

@@ -72,8 +72,8 @@ def test_text_is_embedded_as_the_shipped_vectors_were(missing):
     [
         ("--counts ,", "--counts takes whole numbers"),
         ("--counts 3,x", "--counts .*'3,x'"),
-        ("--counts a=3,b", "as in a=3,b=1, not 'a=3,b'"),
-        ("--counts a=3,a=1", "each label once"),
+        ("--counts a=3,b", "a whole number a label"),
+        ("--counts a=3,a=1", "names 'a' twice"),
         ("--counts a=3,b=1 --query-class 1 --model never-loaded", "leave out the query"),
         ("--counts a=3,c=1 --model never-loaded", "Unknown class 'c'"),
         ("--counts 3,1 --csv mine.csv", "would destroy"),

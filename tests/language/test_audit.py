@@ -161,17 +161,17 @@ def test_batch_offsets_never_see_the_query_that_they_judge():
         ({"counts": {"a": 2, "B": 1}}, "Unknown label 'B'"),
         ({"counts": {"a": 2, "d": 39}}, "'d' has 40 distinct texts to use, but needs 41"),
         ({"counts": {"a": 2, "d": 0}}, "The count of 'd'"),
-        ({"counts": {"a": 2}}, "labels in ['a'] must be a whole number of at least 2"),
+        ({"counts": {"a": 2}}, "two labels or more"),
         ({"counts": [2, 1]}, "counts by label"),
         ({"examples": OWN}, "Give either"),
         ({"template": "{label}: {text}"}, "needs {text} and then {label}"),
         ({"table": pd.concat([TABLE, OWN.assign(label="A")])}, "'A' is spelt 'a' on row 0"),
         ({"table": TABLE[["text"]]}, "one of the columns ['text'] 'label'"),
-        ({"instruction": "Think. " * 400}, "is 1,024. Shorten it"),
+        ({"instruction": "Think. " * 400}, "is 1,024. Use smaller counts"),
     ],
 )
-def test_bad_input_is_refused_before_any_scoring(changes, message, tiny, monkeypatch):
-    monkeypatch.setattr("isotropy_icl.language.tree.Runner.run", None)
+def test_bad_input_is_refused_before_the_model_is_loaded(changes, message, tiny, monkeypatch):
+    monkeypatch.setattr("isotropy_icl.auditing.LabelScorer", None)
     with pytest.raises(icl.InputError, match=re.escape(message)):
         icl.audit(**{"table": TABLE, "model": tiny(), "counts": COUNTS} | changes)
 

@@ -77,7 +77,7 @@ def test_a_model_that_the_hub_withholds_gets_a_remedy(monkeypatch):
 
 def test_a_model_that_fails_on_a_prompt_says_how(tiny):
     scorer = icl.LabelScorer(tiny("opt", word_embed_proj_dim=32, max_position_embeddings=8))
-    scorer.loaded.window = None  # as when the configuration has its own name for the limit
+    scorer._model.window = None  # as when the configuration has its own name for the limit
     with pytest.raises(icl.InputError, match="fails: IndexError"):
         scorer.score(*PROMPT)
 

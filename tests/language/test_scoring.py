@@ -75,7 +75,7 @@ def count_passes(language_model):
 def test_scores_equal_plain_ones(tiny, architecture, changes, packed, device):
     folder, prompt = tiny(architecture, **changes), (CONTEXT, QUERIES, LABELS)
     scorer = icl.LabelScorer(folder, device=device)
-    passes, tolerance = count_passes(scorer.loaded), 1e-3 if device == "cpu" else 1e-2
+    passes, tolerance = count_passes(scorer._model), 1e-3 if device == "cpu" else 1e-2
     assert_allclose(scorer.score(*prompt), Plain(folder).score(*prompt), atol=tolerance)
     assert (len(passes) == 1) == packed
 
@@ -162,7 +162,7 @@ def test_no_precision_is_emulated(tiny, monkeypatch, fastest):
     assert on_a_gpu == ["float32", fastest.replace("32", "16")]
     assert pretrained.fast_dtype("float16", "cpu") == "float32"
     scorer, prompt = icl.LabelScorer(tiny(), torch.bfloat16), (CONTEXT, QUERIES[:2], LABELS)
-    assert scorer.loaded.table.dtype == getattr(torch, fastest)
+    assert scorer._model.table.dtype == getattr(torch, fastest)
     assert_allclose(scorer.score(*prompt), Plain(tiny()).score(*prompt), rtol=0.05)
 
 

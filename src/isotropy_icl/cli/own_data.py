@@ -110,10 +110,20 @@ def audit(
     from isotropy_icl._csv import to_csv
 
     check_outputs([file, examples], figure, csv, save_prompt)
-    # A shell makes it hard to type a line break.
-    layout = template.replace("\\n", "\n"), instruction.replace("\\n", "\n"), chat_template
-    given: Any = counts and read_counts(counts)  # audit refuses plain counts
-    found = auditing.audit(file, model, given, examples, *layout, n_queries, encoding, device, seed)
+    named: Any = read_counts(counts) if counts else None  # audit refuses plain counts
+    found = auditing.audit(
+        file,
+        model,
+        named,
+        examples,
+        template=template.replace("\\n", "\n"),  # a shell makes it hard to type a line break
+        instruction=instruction.replace("\\n", "\n"),
+        chat_template=chat_template,
+        n_queries=n_queries,
+        encoding=encoding,
+        device=device,
+        seed=seed,
+    )
     print(found, flush=True)
     for path, content in [(csv, to_csv(found.recalls)), (save_prompt, found.prompt)]:
         if path:
@@ -126,10 +136,13 @@ def read_counts(text: str) -> list[int] | dict[str, int]:
     """``--counts``: plain, or by label. A label may hold spaces and commas."""
     if "=" not in text:
         return whole_numbers("--counts", text)
-    *parts, rest = re.split(r"\s*=\s*([0-9]{1,15})\s*(?:,\s*|$)", text.strip())
-    if rest or len(set(parts[::2]) - {""}) < len(parts[::2]):
-        raise InputError(f"--counts names each label once, as in a=3,b=1, not {text!r}.")
-    return dict(zip(parts[::2], map(int, parts[1::2]), strict=True))
+    *parts, rest = re.split(r"=\s*([0-9]{1,15})\s*(?:,|$)", text)
+    names = [name.strip() for name in parts[::2]]
+    if rest.strip() or not all(names):
+        raise InputError(f"--counts takes a whole number a label, as in a=3,b=1, not {text!r}.")
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"--counts names {twice[0]!r} twice.")
+    return dict(zip(names, map(int, parts[1::2]), strict=True))
 
 
 def check_outputs(sources: list[Path | None], figure: Path | None, *others: Path | None) -> None:

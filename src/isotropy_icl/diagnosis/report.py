@@ -1,5 +1,6 @@
 """What the command adds to the table: the cures, measured, and a figure."""
 
+from collections.abc import Mapping
 from textwrap import fill
 from typing import Any
 
@@ -14,7 +15,7 @@ from isotropy_icl.stats import Estimate
 def advise(x: Any, y: Any, counts: Any, queried: list[int], n_tasks: int, seed: int) -> list[str]:
     """Try each cure alone, from linear attention on the raw data, and then every combination."""
     x, members = as_classes(x, y)
-    sizes = np.array(list(counts.values()) if isinstance(counts, dict) else counts)
+    sizes = np.array(list(counts.values()) if isinstance(counts, Mapping) else counts)
     majority = np.flatnonzero(sizes == sizes.max())
     asked = [*queried, *np.setdiff1d(majority, queried)]
 
@@ -29,7 +30,7 @@ def advise(x: Any, y: Any, counts: Any, queried: list[int], n_tasks: int, seed: 
     found = {how: measure(counts, how) for how in PREPROCESSING}
     start, cures = found["raw"][:, 0], {"averaging": found["raw"][:, 1]}
     cures |= {"centring": found["centred"][:, 0], "whitening": found["whitened"][:, 0]}
-    twice = dict(zip(counts, 2 * sizes, strict=True)) if isinstance(counts, dict) else 2 * sizes
+    twice = dict(zip(counts, 2 * sizes, strict=True)) if isinstance(counts, Mapping) else 2 * sizes
     try:
         cures["twice the examples"], untried = measure(twice, "raw")[:, 0], []
     except TooFewRows:

@@ -50,11 +50,7 @@ def split_classes(
     named = isinstance(counts, Mapping)
     sizes = _checks.as_counts(list(counts.values()) if named else counts)
     if named:
-        spelt = {str(label): label for label in members}  # the command line gives numbers as text
-        labels = [k if k in members else spelt.get(str(k), spelt.get(f"{k}.0", k)) for k in counts]
-        if unknown := [label for label in labels if label not in members]:
-            raise unknown_name("class", unknown[0], spelt)
-        members = {label: members[label] for label in labels}
+        members = {label: members[label] for label in [_label(name, members) for name in counts]}
     if not 2 <= len(sizes) <= len(members):
         raise InputError(
             f"counts must be for at least 2 classes, and is for {len(sizes)}. The data have "
@@ -74,6 +70,15 @@ def split_classes(
         fitted = max(2, min(len(rows) // 2, len(rows) - needed - 1))
         halves[label] = np.split(rng.permutation(rows), [fitted])
     return sizes, halves
+
+
+def _label(name: Any, members: Members) -> Any:
+    """The label that a name stands for. On the command line, a number arrives as text."""
+    spelt = {str(label): label for label in members}
+    for label in (name, spelt.get(str(name)), spelt.get(f"{name}.0")):
+        if label in members:
+            return label
+    raise unknown_name("class", name, spelt)
 
 
 def preprocessed(x: Rows, rows: Indices, others: Indices, how: str) -> Rows:

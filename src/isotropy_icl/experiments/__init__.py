@@ -10,8 +10,15 @@ if TYPE_CHECKING:  # help lists the names, and must import nothing heavy
     from isotropy_icl.runs.experiment import Experiment
     from isotropy_icl.runs.plan import Plan, Results
 
-ON_LANGUAGE_MODELS = ("llm", "planted", "real_prompts")
-NAMES = ("transformer", "linear", *ON_LANGUAGE_MODELS, "training_mix", "initialisation")
+NAMES = (
+    "transformer",
+    "linear",
+    "llm",
+    "planted",
+    "real_prompts",
+    "training_mix",
+    "initialisation",
+)
 
 
 def get_experiment(name: str) -> "Experiment":

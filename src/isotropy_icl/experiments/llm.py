@@ -220,13 +220,8 @@ def check_models(missing: Sequence[Any], longest: Callable[[Any], int]) -> dict[
             config, tokenizer = pretrained.load_config(model), pretrained.load_tokenizer(model)
         except InputError as error:
             skipped |= {u: f"Skipping {model}. {error}" for u in missing if u.model == model}
-            continue
-        if (length := longest(tokenizer)) > (window := pretrained.context_window(config) or length):
-            raise InputError(
-                f"A prompt can reach {length:,} tokens, but the window of {model!r} is {window:,}. "
-                "Use smaller counts, shorter texts or another model: cutting a prompt would change "
-                "its counts."
-            )
+        else:
+            pretrained.require_room(model, config, longest(tokenizer))
     return skipped
 
 

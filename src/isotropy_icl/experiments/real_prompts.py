@@ -11,6 +11,8 @@ import pandas as pd
 import torch
 from pydantic import Field
 
+from isotropy_icl._checks import Array
+from isotropy_icl._project import user_path
 from isotropy_icl.errors import InputError
 from isotropy_icl.experiments.llm import LARGE_MODELS, ROUNDING, Count, Name, Pattern, short_name
 from isotropy_icl.experiments.planted import GPT2, verify_sample  # noqa: F401
@@ -68,7 +70,7 @@ def label(unit: Unit) -> str:
 @cache
 def _read(sha256: str) -> pd.DataFrame:
     """The table with this checksum. Its rows count from 1, and a repeated text counts once."""
-    for path in (TICKETS, Path(os.environ.get("ISOTROPY_ICL_TABLE", ""))):
+    for path in (TICKETS, user_path(os.environ.get("ISOTROPY_ICL_TABLE", ""))):
         if path.is_file() and digest(path.read_bytes()) == sha256:
             rows = read_examples(path)
             return rows.set_axis(range(1, len(rows) + 1)).drop_duplicates("text")
@@ -112,7 +114,7 @@ def _load(model: str, sha256: str, device: torch.device) -> Any:
     return pd.DataFrame(vectors - vectors.mean(axis=0), _read(sha256).index, dtype=float)
 
 
-def _score(unit: Unit, drawn: dict[str, Any], prompt: int, device: torch.device) -> np.ndarray:
+def _score(unit: Unit, drawn: dict[str, Any], prompt: int, device: torch.device) -> Array:
     """``[text, label]``: the queries and, for a language model, the content-free texts."""
     rows, model = _read(unit.sha256), _load(unit.model, unit.sha256, device)
     examples = rows.loc[drawn["examples"][prompt]]
@@ -120,9 +122,10 @@ def _score(unit: Unit, drawn: dict[str, Any], prompt: int, device: torch.device)
         sums = model.loc[examples.index].groupby(examples["label"]).sum().loc[drawn["labels"]]
         return (model.loc[drawn["queries"]] @ sums.T).to_numpy()
     words = {name: name.replace("_", " ").lower() for name in drawn["labels"]}
-    context = "".join(f"{text} -> {words[name]}\n" for text, name in examples.to_numpy())
-    queries = [f"{text} ->" for text in [*rows["text"][drawn["queries"]], *prompts.CONTENT_FREE]]
-    return model.score(context, queries, [f" {word}" for word in words.values()])
+    lines = [prompts.demonstration(text, words[name], "->") for text, name in examples.to_numpy()]
+    texts = [*rows["text"].loc[drawn["queries"]], *prompts.CONTENT_FREE]
+    queries = [prompts.query_text(text, "->") for text in texts]
+    return model.score("".join(lines), queries, map(prompts.label_text, words.values()))
 
 
 def compute(
@@ -136,10 +139,11 @@ def compute(
 
 
 def verify(record: Record, device: torch.device) -> Iterator[Comparison]:
-    drawn, data, allowed = draw(record.unit), record.data, ROUNDING["float32"]
+    drawn, data = draw(record.unit), record.data
     rows = [np.concatenate([*each["examples"], each["queries"]]) for each in (data, drawn)]
     yield Comparison("choice of rows", rows[0], rows[1], 0)
-    yield Comparison("scores", data["scores"][0], _score(record.unit, drawn, 0, device), allowed)
+    again = _score(record.unit, drawn, 0, device)
+    yield Comparison("first prompt's scores", data["scores"][0], again, ROUNDING["float32"])
 
 
 def table(records: Sequence[Record]) -> pd.DataFrame:

@@ -61,14 +61,14 @@ class LanguageModel:
         """log P(label | context + query), as ``[query, label]``."""
         scores = [
             sum(tree.log_probs[node][token] for node, token in steps)
-            for tree in self.runner.run(self.trees([(context, queries)], labels, forks=False))
+            for tree in self.runner.run(self._trees([(context, queries)], labels, forks=False))
             for steps in chain(*tree.steps)
         ]
         return np.reshape(scores, (-1, len(labels)))
 
     def decode(self, prompts: Prompts, labels: Sequence[str]) -> list[Decoded]:
         """Decode each context's queries greedily, with only the labels' tokens allowed."""
-        trees = self.runner.run(self.trees(prompts, labels, forks=True))
+        trees = self.runner.run(self._trees(prompts, labels, forks=True))
         answers = (tree.decode(steps) for tree in trees for steps in tree.steps)
         decoded = []
         for _, queries in prompts:
@@ -77,7 +77,7 @@ class LanguageModel:
             decoded.append(Decoded(predicted, np.array([row for _, row in rows])))
         return decoded
 
-    def trees(self, prompts: Prompts, labels: Sequence[str], forks: bool) -> Iterator[PromptTree]:
+    def _trees(self, prompts: Prompts, labels: Sequence[str], forks: bool) -> Iterator[PromptTree]:
         for context, texts in prompts:
             tree = None
             for index, query in enumerate(self.encoder.encode(context, texts, labels)):
@@ -134,7 +134,7 @@ class LabelScorer:
         if target.type == "cpu":
             precision = pretrained.fast_dtype(precision, target)
         as_chat = flag("chat_template", chat_template)
-        self.loaded = LanguageModel(str(model), precision, target, as_chat)
+        self._model = LanguageModel(str(model), precision, target, as_chat)
 
     def score(self, context: str, queries: Iterable[str], labels: Iterable[str]) -> Array:
         """log P(label | context + query), as ``[query, label]``.
@@ -142,7 +142,7 @@ class LabelScorer:
         The three texts are tokenised as one. A token that spans the join of query and label
         counts as the label's.
         """
-        return self.loaded.score(*_checked(context, queries, labels))
+        return self._model.score(*_checked(context, queries, labels))
 
     def predict(
         self, context: str, queries: Iterable[str], labels: Iterable[str]
@@ -153,7 +153,7 @@ class LabelScorer:
         another, ending there gets the probability of all the tokens that do not go on.
         """
         context, queries, labels = _checked(context, queries, labels)
-        return self.loaded.decode([(context, queries)], labels)[0].predicted
+        return self._model.decode([(context, queries)], labels)[0].predicted
 
 
 def _checked(

@@ -132,6 +132,15 @@ def context_window(config: Any) -> int | None:
     return next((limit for limit in limits if limit and limit > 0), None)
 
 
+def require_room(name: str, config: Any, length: int) -> None:
+    if length > (window := context_window(config) or length):
+        raise InputError(
+            f"A prompt can reach {length:,} tokens, but the window of {name!r} is {window:,}. "
+            "Use smaller counts, shorter texts or another model: cutting a prompt would change "
+            "its counts."
+        )
+
+
 def revision(name: str) -> str | None:
     """A loaded model's commit on Hugging Face. A folder has none."""
     with _loading(name) as transformers:

@@ -3,7 +3,7 @@
 import unicodedata
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import pandas as pd
 
@@ -13,15 +13,16 @@ from isotropy_icl.errors import InputError
 
 # Each label's words. Both are sorted, so the order of a file's rows changes no result.
 Words = dict[str, list[str]]
+Table: TypeAlias = str | Path | pd.DataFrame
 
 MAX_BYTES = 50_000_000
 MAX_CLASSES = 500
 
 
 def read_examples(
-    table: Any, text: str | None = None, label: str | None = None, encoding: str | None = None
+    table: Table, text: str | None = None, label: str | None = None, encoding: str | None = None
 ) -> pd.DataFrame:
-    """A file's or frame's ``text`` and ``label``, by line. Name the columns if they are unusual."""
+    """A table's ``text`` and ``label``, indexed by line. Name the columns if they are unusual."""
     wanted: list[_tables.Headers] = [
         (_tables.column_name(text),) if text else _tables.TEXT_HEADERS,
         (_tables.column_name(label),) if label else _tables.LABEL_HEADERS,
