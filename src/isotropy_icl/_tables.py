@@ -45,7 +45,7 @@ def read_table(path: Path, wanted: list[Headers], encoding: str | None, limit: i
             file.seek(0)
             text = io.TextIOWrapper(file, encoding or json.detect_encoding(file.peek(4)))
             lines = [line.replace("\0", "").lstrip("\ufeff").rstrip(" \n\x1a") for line in text]
-        return pick(_read_lines(lines, wanted), wanted)
+        return pick(_read_lines(path, lines, wanted), wanted)
     except UnicodeError:
         raise InputError(
             f"{path} is not {encoding or 'Unicode'} text. Name its encoding, as in --encoding "
@@ -113,14 +113,14 @@ def _find_header(lines: list[str], wanted: list[Headers]) -> tuple[int, str, lis
     raise InputError(f"it needs a header row with {columns}, but {start}.")
 
 
-def _read_lines(lines: list[str], wanted: list[Headers]) -> pd.DataFrame:
+def _read_lines(path: Path, lines: list[str], wanted: list[Headers]) -> pd.DataFrame:
     place, separator, names = _find_header(lines, wanted)
     places = [names.index(_find_column(names, allowed)) for allowed in wanted]
     table = _split(lines, place, separator, len(names), places)
     width = max(index for index, name in enumerate(names) if name) + 1
     overfull = table.iloc[:, width:].notna().any(axis=1)
     if len(table) > 1 and overfull.all() and table[0].is_unique:
-        warnings.warn("The first cell of each row of the table is taken as its name.", stacklevel=1)
+        warnings.warn(f"In {path}, the first cell of each row is taken as its name.", stacklevel=1)
         table = table.drop(columns=0)  # R gives that column no cell in the header
     elif overfull.any():
         raise InputError(f"line {overfull.idxmax()} has more cells than the header. {_QUOTING}")

@@ -50,6 +50,13 @@ def audit(
     own = None if examples is None else read_examples(examples, encoding=encoding)
     given = dict(counts or {}) if own is None else own["label"].value_counts().to_dict()
     sizes = {clean(k): whole_number(f"The count of {k!r}", n) for k, n in given.items()}
+    if unknown := sizes.keys() - set(rows["label"]):
+        raise unknown_name("label", min(unknown), sorted(set(rows["label"])))
+    if len(sizes) < 2:
+        raise InputError(f"A prompt needs two labels or more, not only {list(sizes)}.")
+    rows = rows[rows["label"].map(loosely).isin(map(loosely, sizes))]
+    source = "The table" if isinstance(table, pd.DataFrame) else table
+    check_spelling(rows["label"], source, strict=True)
     rng = np.random.default_rng(whole_number("seed", seed, 0))
     trials = _draw(rows, sizes, own, whole_number("n_queries", n_queries), rng)
 
@@ -83,12 +90,6 @@ def audit(
 
 def _draw(rows: Any, counts: dict[str, int], own: Any, n_queries: int, rng: Any) -> list[Any]:
     """Each prompt's examples and queries. Every class has two queries a prompt, or more."""
-    if unknown := counts.keys() - set(rows["label"]):
-        raise unknown_name("label", min(unknown), sorted(set(rows["label"])))
-    if len(counts) < 2:
-        raise InputError(f"A prompt needs two labels or more, not only {list(counts)}.")
-    rows = rows[rows["label"].map(loosely).isin(map(loosely, counts))]
-    check_spelling(rows["label"], "The table", strict=True)
     # A text counts once, and not at all if it has two labels or is among the user's examples.
     keys = rows.sort_values(["text", "label"]).assign(text=rows["text"].map(loosely))
     keys = keys.drop_duplicates().drop_duplicates("text", keep=False)

@@ -67,7 +67,7 @@ def test_every_way_of_saving_gives_the_same_numbers(read, content):
 @pytest.mark.parametrize("separator", [" ", "\t"])
 def test_r_gives_its_row_names_no_header(read, separator):
     table = '"V1" "V2" "label"\n"1" 0.5 -1 "cat"\n"2" 1.25 2e-3 "007"\n'
-    with pytest.warns(UserWarning, match="first cell of each row"):
+    with pytest.warns(UserWarning, match=r"\.csv, the first cell of each row"):
         assert read(table.replace(" ", separator)) == EXPECTED
 
 

@@ -186,5 +186,5 @@ def test_the_command_never_writes_over_the_examples(option, tmp_path):
 def test_a_misspelt_label_is_placed_by_its_line_in_a_file_of_any_encoding(tmp_path):
     rows = TABLE.assign(text="é" + TABLE["text"], label=["a", "a", "A", *TABLE["label"][3:]])
     rows.to_csv(tmp_path / "all.csv", index=False, encoding="cp1252")
-    with pytest.raises(icl.InputError, match="line 4: the label 'A' is spelt 'a' on line 2"):
+    with pytest.raises(icl.InputError, match=r"all\.csv, line 4: .* 'A' is spelt 'a' on line 2"):
         run(tmp_path / "all.csv", "--model=unused", "--counts=a=2,b=1", "--encoding=cp1252")

@@ -70,8 +70,8 @@ def run(
     results: options.Results = None,
     assignments: options.Assignments = None,
     device: options.Device = "auto",
-    workers: Annotated[int | None, typer.Option(metavar="N", help="Local processes.")] = None,
-    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use Dask.")] = None,
+    workers: Annotated[int | None, options.option("N", "Local processes.")] = None,
+    scheduler: Annotated[str | None, options.option("ADDRESS", "Use Dask.")] = None,
     model: options.Model = None,
     words: options.Words = None,
     encoding: options.Encoding = None,
@@ -155,7 +155,7 @@ def verify(
 @app.command()
 def copy(
     experiment: options.Experiment,
-    to: Annotated[Path, typer.Option(metavar="DIR", help="The results folder to add them to.")],
+    to: Annotated[Path, options.option("DIR", "The results folder to add them to.")],
     profile: options.AnyProfile = None,
     results: options.Results = None,
     assignments: options.Assignments = None,
