@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy.special import expit
+from rehearsal import rehearse, source_of
+from scipy.special import expit, softmax
 
 import isotropy_icl as icl
 from isotropy_icl._csv import to_csv
@@ -62,6 +63,32 @@ def test_every_shipped_record_is_found_without_the_file_and_exports_as_it_always
     assert len(shipped.records) == len(shipped.plan.store.index("real_prompts")) == 80
     export = to_csv(shipped.table.round(9))
     assert hashlib.sha256(export.encode()).hexdigest()[:16] == "b94310760bab842c"
+
+
+def plain_accuracy(data, turn, mix, cure):
+    """One query at a time. With under ten an intent, batch leaves out one query of each."""
+    scores, n = np.array(data["scores"]), len(data["queries"])
+    own, total = scores[{"balanced": 4, "even": 5}.get(cure, turn)], 0
+    for query in range(n):
+        others = np.delete(own[:n].reshape(-1, 4, 4), query // 4, axis=0)
+        leans = {
+            "log_count": np.log(data["counts"][turn]),
+            "contextual": np.log(softmax(own[n:], axis=1).mean(axis=0)),
+            "batch": np.average(others.mean(axis=0), axis=0, weights=mix),
+        }
+        total += mix[query % 4] * (np.argmax(own[query] - leans.get(cure, 0)) == query % 4)
+    return total / sum(mix) / (n / 4)
+
+
+def test_the_chapters_accuracies_are_those_of_a_plain_loop(shipped):
+    names = rehearse(source_of("real_prompts").partition("# %%\ndef gain(")[0], device="cpu").names
+    for record in shipped.records[20::7]:
+        model, data = names["names"][record.unit.model], record.data
+        for queries, mixes in {"balanced": [[1] * 4] * 4, "skewed": data["counts"][:4]}.items():
+            found = names["accuracy"].loc[model, queries, record.unit.subset]
+            for cure in ["none", *names["cures"]]:
+                plain = [plain_accuracy(data, turn, mix, cure) for turn, mix in enumerate(mixes)]
+                assert found[cure] == pytest.approx(np.mean(plain))
 
 
 def power(by_set):
