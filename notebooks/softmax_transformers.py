@@ -155,9 +155,8 @@ chapter.figure(
 # averaged over the patterns. We also measure the *drop* from the first pattern to the last, averaged
 # over the stable ranks. A model's trend is *decided* if the mean over its seeds is clearly above zero,
 # *fails* if any one step clearly goes the wrong way, and is otherwise *open*. We settled on this test
-# after seeing three seeds of the deeper models. With three seeds, a 99.9% interval reaches 32 standard
-# errors to each side. So a trend can stay open although every run agrees, and that is no evidence
-# against the paper.
+# after seeing three seeds of the deeper models, and before reading the others. With few seeds a 99.9%
+# interval is wide, so an open trend is no evidence against the paper.
 
 
 # %%
@@ -278,7 +277,9 @@ chapter.claim(
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 deep = [record for record in softmax.records if record.unit.depth > 1]
-later = tests[(tests.depth == 1) | (tests.seed > 2)]
+precision = {(r.unit.n_classes, r.unit.depth, r.unit.seed): r.provenance["precision"] for r in deep}
+in_float32 = tests.set_index([*MODEL, "seed"]).index.map(precision.get) == "float32"
+later = tests[(tests.depth == 1) | ((tests.seed > 2) & ~in_float32)]
 n_later = later[later.depth > 1].groupby(MODEL).seed.nunique()
 mixed = len({record.provenance["precision"] for record in deep if record.unit.seed <= 2}) > 1
 if mixed and (n_later >= 5).sum() == tests[tests.depth > 1].groupby(MODEL).ngroups:
@@ -288,8 +289,8 @@ if mixed and (n_later >= 5).sum() == tests[tests.depth > 1].groupby(MODEL).ngrou
         if test(tests).passed != test(later).passed
     ]
     chapter.say(
-        "Seeds 0 to 2 of the deeper models were partly trained in float32, not bfloat16, and "
-        f"leaving them out changes {listed(moved or ['no verdict here'])}."
+        "Seeds 0 to 2 of the deeper models were partly trained in float32, not bfloat16, and leaving "
+        f"out those and any later float32 run changes {listed(moved or ['no verdict here'])}."
     )
 
 # %% [markdown]

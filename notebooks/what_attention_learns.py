@@ -361,8 +361,10 @@ if shares := [f"{share:.2f}" for share in wins_over(positive, "noisy")]:
     )
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-early = {r.provenance["precision"] for (_, n, s), r in records.items() if n > 1 and s <= 2}
-later = layers[(layers.depth == 1) | (layers.seed > 2)]
+precision = {run: record.provenance["precision"] for run, record in records.items()}
+early = {name for (_, n, s), name in precision.items() if n > 1 and s <= 2}
+in_float32 = layers.set_index(RUN).index.map(precision.get) == "float32"
+later = layers[(layers.depth == 1) | ((layers.seed > 2) & ~in_float32)]
 n_later = later[later.depth > 1].groupby(RUN[:2]).seed.nunique()
 if len(early) > 1 and (n_later >= 5).sum() == layers[layers.depth > 1].groupby(RUN[:2]).ngroups:
     judges = {
@@ -371,8 +373,8 @@ if len(early) > 1 and (n_later >= 5).sum() == layers[layers.depth > 1].groupby(R
     }
     moved = [f"the verdict on {n}" for n, judge in judges.items() if judge(layers) != judge(later)]
     chapter.say(
-        "Seeds 0 to 2 of the deeper models were partly trained in float32, not bfloat16, and "
-        f"leaving them out changes {listed(moved or ['no verdict here'])}."
+        "Seeds 0 to 2 of the deeper models were partly trained in float32, not bfloat16, and leaving "
+        f"out those and any later float32 run changes {listed(moved or ['no verdict here'])}."
     )
 
 # %% [markdown]

@@ -16,7 +16,7 @@ from isotropy_icl.runs.plan import export_table
 SHIPPED = shipped_root() / "results"
 # Of the `recorded` profile's export, which records beyond that profile do not change.
 EXPORTS = {
-    "transformer": "336fdf74f4207dbd",
+    "transformer": "16b656003b2474d8",
     "linear": "87ac723f704850ab",
     "llm": "832e492ec7edcd1f",
     "planted": "d35c2eda172809b7",

@@ -51,7 +51,7 @@ def test_the_paper_profile_is_appendix_j1():
 def test_the_recorded_profile_is_part_of_the_papers():
     recorded = units_of("transformer", "recorded")
     assert set(recorded) < set(units_of("transformer"))
-    assert [u.depth > 1 for u in recorded] == [False] * 20 + [True] * 12
+    assert [u.depth > 1 for u in recorded] == [False] * 20 + [True] * 24
     assert units_of("linear", "recorded") == units_of("linear")
 
 
