@@ -14,9 +14,9 @@ from isotropy_icl.experiments import NAMES, llm, make_plan, planted, train_and_t
 from isotropy_icl.runs.plan import export_table
 
 SHIPPED = shipped_root() / "results"
-# Of the `recorded` profile's export, which records beyond that profile do not change.
+# Of the `recorded` profile's export.
 EXPORTS = {
-    "transformer": "16b656003b2474d8",
+    "transformer": "5f4c43cf24697c94",
     "linear": "87ac723f704850ab",
     "llm": "832e492ec7edcd1f",
     "planted": "d35c2eda172809b7",
@@ -33,8 +33,7 @@ def shipped(name):
 @pytest.mark.parametrize("name", sorted(set(NAMES) - {"real_prompts"}))  # which has its own test
 def test_every_record_is_found_and_exports_as_it_always_has(name):
     found = shipped(name)
-    beyond = set(found.plan.store.index(name)) - set(found.plan.units)
-    assert not found.missing and beyond <= set(make_plan(name, "paper", {}).units)
+    assert not found.missing and set(found.plan.store.index(name)) == set(found.plan.units)
     table = export_table(found.plan.experiment, found.records)
     assert hashlib.sha256(to_csv(table).encode()).hexdigest()[:16] == EXPORTS[name]
     assert list(found.plan.experiment.table([])) == list(table)

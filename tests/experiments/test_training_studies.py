@@ -48,10 +48,10 @@ def test_the_paper_profile_is_appendix_j1():
     assert five.spectrum == pytest.approx(np.sqrt(20) * np.array([2, *[np.sqrt(2)] * 4]))
 
 
-def test_the_recorded_profile_is_part_of_the_papers():
+def test_the_recorded_profile_is_the_papers():
     recorded = units_of("transformer", "recorded")
-    assert set(recorded) < set(units_of("transformer"))
-    assert [u.depth > 1 for u in recorded] == [False] * 20 + [True] * 24
+    assert recorded == units_of("transformer")
+    assert [u.depth > 1 for u in recorded] == [False] * 20 + [True] * 40
     assert units_of("linear", "recorded") == units_of("linear")
 
 

@@ -62,7 +62,7 @@ class Settings(j1.TrainingSettings, _Network):
 
 SMOKE: Any = j1.SMOKE | {"width": 32, "feedforward": 32, "precision": "float32"}
 SMOKE |= {"depth": (1, 2), "max_deep_seeds": 1}
-PROFILES = {"recorded": Settings(max_deep_seeds=6), "smoke": Settings(**SMOKE), "paper": Settings()}
+PROFILES = {"recorded": Settings(), "smoke": Settings(**SMOKE), "paper": Settings()}
 
 
 class Unit(j1.TrainingUnit, _Network):
