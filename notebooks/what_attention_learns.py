@@ -368,10 +368,16 @@ later = layers[(layers.depth == 1) | ((layers.seed > 2) & ~in_float32)]
 n_later = later[later.depth > 1].groupby(RUN[:2]).seed.nunique()
 if len(early) > 1 and (n_later >= 5).sum() == layers[layers.depth > 1].groupby(RUN[:2]).ngroups:
     judges = {
-        "Figure 3": lambda table: (every_layer(table).passed, most_layers(table).passed),
+        "Figure 3": every_layer,
+        "Figure 3's correction": most_layers,
         "appendix J.1.2": lambda table: softmax_theory(positive.merge(table.query("layer == 1"))),
     }
-    moved = [f"the verdict on {n}" for n, judge in judges.items() if judge(layers) != judge(later)]
+    state = {True: "*holds*", None: "*inconclusive*", False: "*does not hold*"}
+    moved = [
+        f"{name} from {state[judge(layers).passed]} to {state[judge(later).passed]}"
+        for name, judge in judges.items()
+        if judge(layers).passed != judge(later).passed
+    ]
     chapter.say(
         "Seeds 0 to 2 of the deeper models were partly trained in float32, not bfloat16, and leaving "
         f"out those and any later float32 run changes {listed(moved or ['no verdict here'])}."
