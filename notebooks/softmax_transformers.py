@@ -283,11 +283,11 @@ later = tests[(tests.depth == 1) | ((tests.seed > 2) & ~in_float32)]
 n_later = later[later.depth > 1].groupby(MODEL).seed.nunique()
 mixed = len({record.provenance["precision"] for record in deep if record.unit.seed <= 2}) > 1
 if mixed and (n_later >= 5).sum() == tests[tests.depth > 1].groupby(MODEL).ngroups:
-    moved = [
-        f"the verdict on {name} from {state[test(tests).passed]} to {state[test(later).passed]}"
-        for name, test in {"Figure 1": figure_1, "the nearest mean": beats_them}.items()
-        if test(tests).passed != test(later).passed
-    ]
+    moved = []
+    for name, test in {"Figure 1": figure_1, "the nearest mean": beats_them}.items():
+        before, after = state[test(tests).passed], state[test(later).passed]
+        if before != after:
+            moved.append(f"the verdict on {name} from {before} to {after}")
     chapter.say(
         "Seeds 0 to 2 of the deeper models were partly trained in float32, not bfloat16, and leaving "
         f"out those and any later float32 run changes {listed(moved or ['no verdict here'])}."

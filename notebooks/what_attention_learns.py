@@ -373,11 +373,11 @@ if len(early) > 1 and (n_later >= 5).sum() == layers[layers.depth > 1].groupby(R
         "appendix J.1.2": lambda table: softmax_theory(positive.merge(table.query("layer == 1"))),
     }
     state = {True: "*holds*", None: "*inconclusive*", False: "*does not hold*"}
-    moved = [
-        f"{name} from {state[judge(layers).passed]} to {state[judge(later).passed]}"
-        for name, judge in judges.items()
-        if judge(layers).passed != judge(later).passed
-    ]
+    moved = []
+    for name, judge in judges.items():
+        before, after = state[judge(layers).passed], state[judge(later).passed]
+        if before != after:
+            moved.append(f"{name} from {before} to {after}")
     chapter.say(
         "Seeds 0 to 2 of the deeper models were partly trained in float32, not bfloat16, and leaving "
         f"out those and any later float32 run changes {listed(moved or ['no verdict here'])}."
