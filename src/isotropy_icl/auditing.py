@@ -24,7 +24,7 @@ _MOST_PROMPTS, _FOLDS, _STEP = 8, 10, 100
 def audit(
     table: Table,
     model: Any,
-    counts: Mapping[str, int] | None = None,
+    counts: Mapping[str, int] | pd.Series | None = None,
     examples: Table | None = None,
     *,
     template: str = "{text} -> {label}",
@@ -44,11 +44,11 @@ def audit(
     :param instruction: Stands before the examples. ``{labels}`` in it lists the labels.
     :param n_queries: About how many rows to ask, equally from each class. None is asked twice.
     """
-    if (counts is None) == (examples is None) or not isinstance(counts or {}, Mapping):
+    if (counts is None) == (examples is None) or not isinstance(counts, Mapping | pd.Series | None):
         raise InputError("Give either examples, or counts by label, such as billing=12,login=1.")
     rows = read_examples(table, encoding=encoding)
     own = None if examples is None else read_examples(examples, encoding=encoding)
-    given = dict(counts or {}) if own is None else own["label"].value_counts().to_dict()
+    given: Any = counts if own is None else own["label"].value_counts()
     sizes = {clean(k): whole_number(f"The count of {k!r}", n) for k, n in given.items()}
     if unknown := sizes.keys() - set(rows["label"]):
         raise unknown_name("label", min(unknown), sorted(set(rows["label"])))
@@ -61,7 +61,7 @@ def audit(
     trials = _draw(rows, sizes, own, whole_number("n_queries", n_queries), rng)
 
     prompts.check_template(template)
-    labels, jobs = [prompts.label_text(name, template) for name in sizes], []
+    endings, jobs = prompts.endings(sizes, template), []
     for shown, asked in trials:
         queries = [prompts.query_text(t, template) for t in [*asked["text"], *prompts.CONTENT_FREE]]
         for part in (shown, shown.groupby("label").head(min(sizes.values()))):
@@ -71,20 +71,22 @@ def audit(
     if not hasattr(model, "score"):
         config = pretrained.load_config(model := str(model))
         encode = prompts.Encoder(pretrained.load_tokenizer(model), chat_template).encode
-        longest = max(query.length for job in jobs for query in encode(job[0], job[1:], labels))
-        pretrained.require_room(model, config, longest)
+        longest = max(query.length for job in jobs for query in encode(job[0], job[1:], endings))
+        pretrained.require_room(model, pretrained.context_window(config), longest)
         loading = f"icl.LabelScorer({model!r}, {chat_template=})"
         model = LabelScorer(model, device=device, chat_template=chat_template)
+    elif chat_template:
+        raise InputError("Give chat_template to your scorer when you make it, and not to audit.")
     scores: dict[Any, Any] = {job: [] for job in jobs}  # a balanced prompt is its own cure
     steps = [(job, job[at : at + _STEP]) for job in scores for at in range(1, len(job), _STEP)]
     for job, some in tqdm(steps, "Scoring", unit="batch", delay=2, leave=False):
-        scores[job].extend(model.score(job[0], some, labels))
+        scores[job].extend(model.score(job[0], some, endings))
 
     answers = [pd.Index(sizes).get_indexer(asked["label"]) for _, asked in trials]
     classes = pd.DataFrame({"count": sizes, "rows": rows["label"].value_counts()}, list(sizes))
     query = " + text + ".join(map(repr, prompts.query_text("\0", template).split("\0")))
-    code = f"scorer, labels = {loading}, {labels}\n  label = labels[(scorer.score(prompt, "
-    code += f"[{query}], labels) + offsets).argmax()]".replace("['' + ", "[", 1)
+    code = f"scorer, endings = {loading}, {endings}\n  label = labels[(scorer.score(prompt, "
+    code += f"[{query}], endings) + offsets).argmax()]".replace("['' + ", "[", 1)
     return Audit([(job[0], np.array(scores[job])) for job in jobs], answers, classes, code)
 
 
@@ -201,8 +203,9 @@ class Audit:
         if gains := self.gains.get(self.recommended):
             advice = f"Use {self.recommended}: its gain is clear, even as one of four tried.\n"
             advice += "But it may cost you accuracy.\n" * int(gains["accuracy"].value < 0)
-            advice += "To label `text`, with the `prompt` that --save-prompt writes:\n\n"
-            advice += f"  offsets = {list(self.offsets.values())}\n  {self._code}"
+            advice += "To label `text`, import isotropy_icl as icl and read --save-prompt's file "
+            advice += f"into `prompt`:\n\n  labels, offsets = {list(self.offsets)}, "
+            advice += f"{list(self.offsets.values())}\n  {self._code}"
         return "\n\n".join([*parts, advice])
 
     def figure(self) -> Figure:

@@ -123,13 +123,38 @@ def test_the_three_printed_lines_apply_the_cure():
     names = {"model": model, "prompt": found.prompt, "text": "d new"}
     model.noise = lambda _: type("Quiet", (), {"normal": zeros, "gumbel": zeros})
     exec("\n".join(line.strip() for line in str(found).splitlines()[-3:]), names)
-    assert names["label"] == " d" and model.calls[-1] == (found.prompt, ["d new ->"])
-    assert model.score(*model.calls[0], names["labels"]).argmax(axis=1).max() == 0  # uncured
+    assert names["label"] == "d" and model.calls[-1] == (found.prompt, ["d new ->"])
+    assert model.score(*model.calls[0], names["endings"]).argmax(axis=1).max() == 0  # uncured
     assert found.excess.interval()[0] > 0.5
 
 
 def zeros(size):
     return np.zeros(size)
+
+
+class Oracle:
+    """Is sure of the rest of the line, and so of every beginning of it."""
+
+    def __init__(self, lines):
+        self.lines = lines
+
+    def score(self, context, queries, labels):
+        written = [[f"\n{query}{label}" in self.lines for label in labels] for query in queries]
+        return np.where(written, 0.0, -9.0)
+
+
+@pytest.mark.parametrize("template", ["{text} -> {label}", "<{text}> is <{label}>."])
+@pytest.mark.parametrize("names", [("refund", "refund status"), ("1", "10"), ("10", "1")])
+def test_a_label_that_begins_another_does_not_take_its_answers(names, template):
+    rows = TABLE[:180].replace({"label": dict(zip("ab", names, strict=True))})
+    lines = "\n".join(["", *(template.format(**row) for row in rows.to_dict("records")), ""])
+    found = icl.audit(rows, Oracle(lines), dict.fromkeys(names, 2), template=template)
+    assert found.recalls["recall"][:2].tolist() == [1, 1]
+
+
+def test_counts_may_come_from_value_counts():
+    found = [icl.audit(TABLE, StandIn(), each) for each in (COUNTS, OWN["label"].value_counts())]
+    assert str(found[0]) == str(found[1])
 
 
 @pytest.mark.parametrize("given", [{"counts": COUNTS}, {"examples": OWN}])
@@ -163,7 +188,9 @@ def test_batch_offsets_never_see_the_query_that_they_judge():
         ({"counts": {"a": 2, "d": 0}}, "The count of 'd'"),
         ({"counts": {"a": 2}}, "two labels or more"),
         ({"counts": [2, 1]}, "counts by label"),
+        ({"counts": np.array([2, 1])}, "counts by label"),
         ({"examples": OWN}, "Give either"),
+        ({"model": StandIn(), "chat_template": True}, "Give chat_template to your scorer"),
         ({"template": "{label}: {text}"}, "needs {text} and then {label}"),
         ({"table": pd.concat([TABLE, OWN.assign(label="A")])}, "'A' is spelt 'a' on row 0"),
         ({"table": TABLE[["text"]]}, "one of the columns ['text'] 'label'"),
@@ -177,10 +204,12 @@ def test_bad_input_is_refused_before_the_model_is_loaded(changes, message, tiny,
 
 
 @pytest.mark.parametrize("option", ["--csv", "--save-prompt"])
-def test_the_command_never_writes_over_the_examples(option, tmp_path):
+def test_the_command_never_writes_over_the_examples(option, tmp_path, monkeypatch):
     OWN.to_csv(own := tmp_path / "own.csv")
-    with pytest.raises(icl.InputError, match="would destroy"):
-        run(TICKETS, "--model", "unused", "--examples", own, option, own)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for spelt in (own, "~/own.csv"):  # bash leaves the ~ of --examples=~/own.csv
+        with pytest.raises(icl.InputError, match="would destroy"):
+            run(TICKETS, "--model", "unused", "--examples", spelt, option, own)
 
 
 def test_a_misspelt_label_is_placed_by_its_line_in_a_file_of_any_encoding(tmp_path):

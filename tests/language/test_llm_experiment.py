@@ -146,7 +146,7 @@ def test_the_encoding_is_no_part_of_the_key(tmp_path):
 @pytest.mark.parametrize("fast", ["float16", "float32"])
 def test_another_precision_is_recorded_and_moves_no_centre(study, monkeypatch, fast):
     monkeypatch.setattr(pretrained, "fast_dtype", lambda *_: fast)
-    monkeypatch.setattr(llm, "_loaded", {})
+    monkeypatch.setattr(llm, "_grams", {})
     centres = study[0].records[0]
     result = compute(centres.unit)
     assert (centres.unit.dtype, result.precision) == ("bfloat16", fast)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -45,6 +46,22 @@ def test_a_record_names_the_rows_behind_its_scores_and_holds_no_sentence(tiny):
     assert dict(zip(found["row"], found["label"], strict=True)) == asked["label"].to_dict()
     assert found["count"].tolist() == shown["label"].value_counts()[asked["label"]].tolist()
     assert {judge(each)[0] for each in real_prompts.verify(record, CPU)} == {"ok"}
+
+
+def test_a_worker_never_scores_with_a_folders_other_weights(tiny, tmp_path):
+    def plan(model):
+        return list(real_prompts.units(SMOKE.model_copy(update={"models": (str(model),)}), None))
+
+    def scores(unit):
+        return list(real_prompts.compute(unit, None, CPU, None))[-1].data["scores"]
+
+    retrained, folder = tiny(initializer_range=0.2), shutil.copytree(tiny(), tmp_path / "mine")
+    before, expected = plan(folder)[-1], scores(plan(retrained)[-1])
+    assert scores(before) != expected
+    shutil.copytree(retrained, folder, dirs_exist_ok=True)
+    assert scores(plan(folder)[-1]) == expected
+    with pytest.raises(icl.InputError, match="fingerprint has changed"):
+        scores(before)
 
 
 def test_without_the_file_a_record_cannot_be_verified_and_says_where_it_is(monkeypatch):

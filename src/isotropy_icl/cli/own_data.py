@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from isotropy_icl._project import user_path
 from isotropy_icl.cli.options import Device, Encoding, option
 from isotropy_icl.errors import InputError, unknown_name
 
@@ -148,7 +149,7 @@ def read_counts(text: str) -> list[int] | dict[str, int]:
 def check_outputs(sources: list[Path | None], figure: Path | None, *others: Path | None) -> None:
     if figure and figure.suffix.lower() not in _FIGURE_TYPES:
         raise unknown_name("figure type", figure.suffix, _FIGURE_TYPES)
-    taken = list(filter(None, sources))
+    taken = [user_path(source) for source in sources if source]
     for path in filter(None, [figure, *others]):
         if path.is_dir() or not path.parent.is_dir():
             raise InputError(f"Cannot write {path}: give a file in a folder that exists.")

@@ -15,7 +15,7 @@ from scipy import special, stats
 from isotropy_icl._checks import Array
 from isotropy_icl.errors import InputError
 from isotropy_icl.language import geometry, pretrained, prompts, wordnet
-from isotropy_icl.language.model import Decoded, LanguageModel
+from isotropy_icl.language.model import Decoded, LanguageModel, held_model
 from isotropy_icl.language.words import Words, read_words
 from isotropy_icl.runs import experiment
 from isotropy_icl.runs.experiment import Comparison, Record, Result, State
@@ -221,7 +221,7 @@ def check_models(missing: Sequence[Any], longest: Callable[[Any], int]) -> dict[
         except InputError as error:
             skipped |= {u: f"Skipping {model}. {error}" for u in missing if u.model == model}
         else:
-            pretrained.require_room(model, config, longest(tokenizer))
+            pretrained.require_room(model, pretrained.context_window(config), longest(tokenizer))
     return skipped
 
 
@@ -270,25 +270,19 @@ def compute(
     yield Result(data, model.dtype, model_revision=unit.fingerprint or model.revision)
 
 
-_loaded: dict[tuple[Any, ...], tuple[Words, LanguageModel, Array]] = {}
+_grams: dict[tuple[Any, ...], tuple[Words, Array]] = {}
 
 
 def _load(unit: Unit, words: Words, device: torch.device) -> tuple[LanguageModel, Array]:
-    """The model and its centres' Gram matrix. A worker holds one model at a time."""
-    key = (unit.model, unit.fingerprint, unit.dtype, unit.chat_template, device)
-    if key not in _loaded or _loaded[key][0] != words:
-        _loaded.clear()
-        pretrained.require_unchanged(unit.model, unit.fingerprint)
-        dtype = pretrained.fast_dtype(unit.dtype, device)
+    """The model and its centres' Gram matrix."""
+    dtype = pretrained.fast_dtype(unit.dtype, device)
+    key = (unit.model, unit.fingerprint, unit.dtype, device)
+    if key not in _grams or _grams[key][0] != words:
         # Passing through float16 would move the centres, and with them the choice of subsets.
         exact = unit.dtype if dtype == "float16" else dtype
-        model = LanguageModel(unit.model, exact, device, unit.chat_template)
-        gram = geometry.gram_matrix(model.centres(words.values()))
-        if dtype != exact:
-            del model
-            model = LanguageModel(unit.model, dtype, device, unit.chat_template)
-        _loaded[key] = words, model, gram
-    return _loaded[key][1:]
+        centres = held_model(unit, exact, device, unit.chat_template).centres(words.values())
+        _grams[key] = words, geometry.gram_matrix(centres)
+    return held_model(unit, dtype, device, unit.chat_template), _grams[key][1]
 
 
 def _geometry(unit: Unit, words: Words, model: LanguageModel, gram: Array) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from isotropy_icl.errors import InputError
 from isotropy_icl.experiments import llm
 from isotropy_icl.experiments.llm import LARGE_MODELS, Count, Name
 from isotropy_icl.language import pretrained
-from isotropy_icl.language.model import LanguageModel
-from isotropy_icl.language.planting import Lines, VectorPrompt, embedding_moments, letter_logits
+from isotropy_icl.language.model import held_model
+from isotropy_icl.language.planting import Lines, VectorPrompt, letter_logits
 from isotropy_icl.language.prompts import Encoder
 from isotropy_icl.runs import experiment
 from isotropy_icl.runs.experiment import Comparison, Record, Result, State
@@ -220,7 +220,8 @@ def compute(
     unit: Unit, inputs: None, device: torch.device, saved: State | None
 ) -> Iterator[State | Result]:
     """For each context: the class ``predicted`` for each query, and each classifier's score."""
-    model, predicted = _load(unit, device)[0], saved.data if saved else []
+    model = held_model(unit, pretrained.fast_dtype(unit.dtype, device), device)
+    predicted = saved.data if saved else []
     n_tokens = 1 + 4 * sum(unit.counts) + 2 * unit.queries_per_context  # roughly, in a context
     step = max(1, model.runner.batch_tokens // n_tokens)
     for start in range(len(predicted), unit.n_contexts, step):
@@ -233,7 +234,8 @@ def compute(
 
 def class_logits(unit: Unit, indices: Sequence[int], device: torch.device) -> Array:
     """``[context, query, class]``: the model's logit for each class's letter."""
-    model, mean, spread = _load(unit, device)
+    model = held_model(unit, pretrained.fast_dtype(unit.dtype, device), device)
+    mean, spread = model.embedding_moments
     if unit.dim > len(mean):
         raise InputError(f"dim is {unit.dim}, but {unit.model!r} embeds tokens in {len(mean)}.")
     episodes, prompts = [draw_episode(unit, index) for index in indices], []
@@ -252,21 +254,6 @@ def _count_right(unit: Unit, predicted: list[list[int]]) -> dict[str, list[int]]
         for name, chosen in {"language_model": by_model, **baselines(episode)}.items():
             right[name].append(int(np.sum(episode.answers == chosen)))
     return right
-
-
-_loaded: dict[tuple[Any, ...], tuple[LanguageModel, Array, float]] = {}
-
-
-def _load(unit: Unit, device: torch.device) -> tuple[LanguageModel, Array, float]:
-    """The model, and the mean and spread of its embeddings. A worker holds one at a time."""
-    key = (unit.model, unit.fingerprint, unit.dtype, device)
-    if key not in _loaded:
-        _loaded.clear()
-        pretrained.require_unchanged(unit.model, unit.fingerprint)
-        dtype = pretrained.fast_dtype(unit.dtype, device)
-        loaded = LanguageModel(unit.model, dtype, device, chat_template=False)
-        _loaded[key] = loaded, *embedding_moments(loaded)
-    return _loaded[key]
 
 
 def verify(record: Record, device: torch.device) -> Iterator[Comparison]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,7 +17,7 @@ from isotropy_icl.errors import InputError
 from isotropy_icl.experiments.llm import LARGE_MODELS, ROUNDING, Count, Name, Pattern, short_name
 from isotropy_icl.experiments.planted import GPT2, verify_sample  # noqa: F401
 from isotropy_icl.language import pretrained, prompts
-from isotropy_icl.language.model import LabelScorer
+from isotropy_icl.language.model import held_model
 from isotropy_icl.language.words import read_examples
 from isotropy_icl.runs import experiment
 from isotropy_icl.runs.experiment import Comparison, Record, Result, State
@@ -105,27 +105,27 @@ def draw(unit: Unit) -> dict[str, Any]:
     return {"labels": labels, "counts": counts, "examples": examples, "queries": queries}
 
 
-@lru_cache(maxsize=1)
-def _load(model: str, sha256: str, device: torch.device) -> Any:
-    """A scorer, or the encoder's embeddings of the table, less their mean."""
-    if model != ENCODER:
-        return LabelScorer(model, device=device)
-    vectors = pretrained.embed(_read(sha256)["text"].tolist(), model, device)
+@cache
+def _embed(sha256: str, device: torch.device) -> pd.DataFrame:
+    """The encoder's embeddings of the table, less their mean."""
+    vectors = pretrained.embed(_read(sha256)["text"].tolist(), ENCODER, device)
     return pd.DataFrame(vectors - vectors.mean(axis=0), _read(sha256).index, dtype=float)
 
 
 def _score(unit: Unit, drawn: dict[str, Any], prompt: int, device: torch.device) -> Array:
     """``[text, label]``: the queries and, for a language model, the content-free texts."""
-    rows, model = _read(unit.sha256), _load(unit.model, unit.sha256, device)
+    rows = _read(unit.sha256)
     examples = rows.loc[drawn["examples"][prompt]]
     if unit.model == ENCODER:
-        sums = model.loc[examples.index].groupby(examples["label"]).sum().loc[drawn["labels"]]
-        return (model.loc[drawn["queries"]] @ sums.T).to_numpy()
+        vectors = _embed(unit.sha256, device)
+        sums = vectors.loc[examples.index].groupby(examples["label"]).sum().loc[drawn["labels"]]
+        return (vectors.loc[drawn["queries"]] @ sums.T).to_numpy()
     words = {name: name.replace("_", " ").lower() for name in drawn["labels"]}
     lines = [prompts.demonstration(text, words[name], "->") for text, name in examples.to_numpy()]
     texts = [*rows["text"].loc[drawn["queries"]], *prompts.CONTENT_FREE]
     queries = [prompts.query_text(text, "->") for text in texts]
-    return model.score("".join(lines), queries, map(prompts.label_text, words.values()))
+    endings = prompts.endings(words.values(), "->")
+    return held_model(unit, "float32", device).score("".join(lines), queries, endings)
 
 
 def compute(

@@ -3,10 +3,12 @@
 import os
 import reprlib
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from isotropy_icl._checks import Array, flag
@@ -57,6 +59,15 @@ class LanguageModel:
             centres.append(weights[used] @ self.table[used].bfloat16().cpu().double().numpy())
         return np.array(centres)
 
+    @cached_property
+    @torch_defaults()
+    def embedding_moments(self) -> tuple[Array, float]:
+        """The mean of the token embeddings, and their root-mean-square distance from it."""
+        layer = self.runner.model.get_input_embeddings()  # called: some models rescale their table
+        ids = torch.arange(min(len(self.encoder.tokenizer), len(self.table)))
+        variance, mean = torch.var_mean(layer(ids.to(self.table.device)).float(), 0, correction=0)
+        return mean.cpu().double().numpy(), float(variance.sum().sqrt())
+
     def score(self, context: str, queries: Sequence[str], labels: Sequence[str]) -> Array:
         """log P(label | context + query), as ``[query, label]``."""
         scores = [
@@ -81,12 +92,8 @@ class LanguageModel:
         for context, texts in prompts:
             tree = None
             for index, query in enumerate(self.encoder.encode(context, texts, labels)):
-                if self.window and query.length > self.window:
-                    raise InputError(
-                        f"The prompt with the query {reprlib.repr(texts[index])} has "
-                        f"{query.length:,} tokens, but the window of {self.name!r} is "
-                        f"{self.window:,}. Shorten it: cutting it would change the label counts."
-                    )
+                what = f"The prompt with the query {reprlib.repr(texts[index])}"
+                pretrained.require_room(self.name, self.window, query.length, what)
                 self._require_known(query.context, *query.labelled)
                 tree = PromptTree(query.context) if tree is None else tree
                 tree.add(query, labels, forks)
@@ -102,6 +109,20 @@ class LanguageModel:
                 f"{self.encoder.tokenizer.decode([token])!r}. After adding tokens, call "
                 "resize_token_embeddings and save the model again."
             )
+
+
+_held: dict[tuple[object, ...], LanguageModel] = {}
+
+
+def held_model(unit: Any, dtype: str, device: Device, chat_template: bool = False) -> LanguageModel:
+    """A unit's model, as it was when the unit was planned. A worker holds one at a time."""
+    name, planned = unit.model, unit.fingerprint
+    if (key := (name, planned, dtype, device, chat_template)) not in _held:
+        _held.clear()
+        if pretrained.fingerprint(name) != planned:
+            raise InputError(f"The folder {name!r} is missing, or its fingerprint has changed.")
+        _held[key] = LanguageModel(name, dtype, device, chat_template)
+    return _held[key]
 
 
 class LabelScorer:

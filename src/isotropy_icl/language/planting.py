@@ -5,11 +5,9 @@ from string import ascii_uppercase
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from isotropy_icl._checks import Array
-from isotropy_icl._torch import torch_defaults
 from isotropy_icl.errors import InputError
 from isotropy_icl.language.model import LanguageModel
 from isotropy_icl.language.prompts import Encoder, common_prefix
@@ -56,15 +54,6 @@ class Lines:
             node = tree.extend(len(context) - 1, [~row, *self.arrow])
             tree.log_probs[node] = dict.fromkeys(self.answers, np.nan)
         return tree
-
-
-@torch_defaults()
-def embedding_moments(model: LanguageModel) -> tuple[Array, float]:
-    """The mean of the token embeddings, and their root-mean-square distance from it."""
-    layer = model.runner.model.get_input_embeddings()  # called: some models rescale their table
-    ids = torch.arange(min(len(model.encoder.tokenizer), len(model.table)))
-    variance, mean = torch.var_mean(layer(ids.to(model.table.device)).float(), 0, correction=0)
-    return mean.cpu().double().numpy(), float(variance.sum().sqrt())
 
 
 def letter_logits(model: LanguageModel, lines: Lines, prompts: Sequence[VectorPrompt]) -> Array:

@@ -46,11 +46,6 @@ def fingerprint(name: str) -> str | None:
     return digest.hexdigest()[:16]
 
 
-def require_unchanged(name: str, planned: str | None) -> None:
-    if fingerprint(name) != planned:
-        raise InputError(f"The folder {name!r} is missing here, or its fingerprint has changed.")
-
-
 def fast_dtype(dtype: str, device: Device) -> str:
     """``dtype``, or a finer precision where the device would only emulate it."""
     target = torch.device(device)
@@ -132,10 +127,10 @@ def context_window(config: Any) -> int | None:
     return next((limit for limit in limits if limit and limit > 0), None)
 
 
-def require_room(name: str, config: Any, length: int) -> None:
-    if length > (window := context_window(config) or length):
+def require_room(name: str, window: int | None, length: int, what: str = "A prompt") -> None:
+    if window and length > window:
         raise InputError(
-            f"A prompt can reach {length:,} tokens, but the window of {name!r} is {window:,}. "
+            f"{what} can reach {length:,} tokens, but the window of {name!r} is {window:,}. "
             "Use smaller counts, shorter texts or another model: cutting a prompt would change "
             "its counts."
         )

@@ -4,6 +4,7 @@ import heapq
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +65,17 @@ def query_text(word: str, layout: Layout) -> str:
 
 def label_text(label: str, layout: Layout = "->") -> str:
     return f"{_parts(layout)[2]}{label}"
+
+
+def endings(labels: Iterable[str], layout: Layout) -> list[str]:
+    """What to score. A label never loses to one that it begins, unless lines are scored whole.
+
+    >>> endings(["card", "fee"], "->"), endings(["card", "card fee"], "->")
+    ([' card', ' fee'], [' card\\n', ' card fee\\n'])
+    """
+    texts = [label_text(label, layout) for label in labels]
+    nested = any(second.startswith(first) for first, second in pairwise(sorted(texts)))
+    return [f"{text}{_parts(layout)[3]}\n" for text in texts] if nested else texts
 
 
 def demonstration(word: str, label: str, layout: Layout) -> str:
