@@ -278,6 +278,7 @@ def _load(unit: Unit, words: Words, device: torch.device) -> tuple[LanguageModel
     dtype = pretrained.fast_dtype(unit.dtype, device)
     key = (unit.model, unit.fingerprint, unit.dtype, device)
     if key not in _grams or _grams[key][0] != words:
+        _grams.clear()
         # Passing through float16 would move the centres, and with them the choice of subsets.
         exact = unit.dtype if dtype == "float16" else dtype
         centres = held_model(unit, exact, device, unit.chat_template).centres(words.values())
