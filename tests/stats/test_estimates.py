@@ -94,7 +94,7 @@ def test_a_difference_of_rates_covers_whatever_the_rates(n):
 
 
 def test_a_percentage_stays_one_when_its_upper_limit_needs_more_digits():
-    assert f"{Estimate.between(-0.05, -0.11, 0.003):+.0%}" == "-5.00% [-11.00%, 0.30%]"
+    assert f"{Estimate.between(-0.05, -0.11, 0.003):+.0%}" == "-5.00% [-11.00%, +0.30%]"
 
 
 def test_both_samplers_return_estimates_made_of_plain_numbers():

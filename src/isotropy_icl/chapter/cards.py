@@ -162,7 +162,7 @@ class Card:
             sentences.append(_reasons(row.stated, row.corrected))
         elif isinstance(self.corrected, Mapping) and row.corrected is not None:
             is_needed = row.stated is not None and row.stated.passed is False
-            sentences.append(f"As corrected: {_why(row.corrected)}" if is_needed else "")
+            sentences.append(_test_of_correction(row.corrected) if is_needed else "")
         if isinstance(self.control, Mapping) and row.control is not None:
             text = _control_text(row.control)
             quantity = row.control.quantity
@@ -185,8 +185,12 @@ def _reasons(stated: Check | None, corrected: Check | None) -> str:
         return ""
     if stated.passed is not False or corrected is None:
         return _why(stated)
-    refutation = f"As stated, {_found(stated)}, which fails." if stated.found else stated.why
-    return f"{refutation} As corrected: {_why(corrected)}"
+    refutation = f"The original claim fails: {_found(stated)}." if stated.found else stated.why
+    return f"{refutation} {_test_of_correction(corrected)}"
+
+
+def _test_of_correction(corrected: Check) -> str:
+    return f"So we test the correction. {_why(corrected)}"
 
 
 def _why(check: Check) -> str:

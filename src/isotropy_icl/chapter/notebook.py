@@ -31,7 +31,7 @@ from isotropy_icl.chapter.markup import boxed
 from isotropy_icl.chapter.sweeps import sweep
 from isotropy_icl.errors import InputError
 from isotropy_icl.stats import Estimate
-from isotropy_icl.stats.estimates import format_number
+from isotropy_icl.stats.numerals import format_number, without_e
 
 # The key under which an output's metadata holds its record.
 RECORD_KEY = "isotropy_icl"
@@ -300,7 +300,7 @@ def _prose(text: str) -> str:
     garbled = _GARBLED.search(_CODE.sub("", text))
     if garbled:
         raise InputError(f"This text holds {garbled[0]!r}, which is no use to a reader: {text!r}")
-    return cleandoc(text)
+    return without_e(cleandoc(text))
 
 
 def _slug(name: str) -> str:
@@ -313,7 +313,7 @@ def _cell(value: object, spec: str) -> str:
     if pd.isna(value) is True:
         return "–"
     if isinstance(value, float):
-        return format_number(value, spec)
+        return without_e(format_number(value, spec))
     # NumPy's text and truth values pass for numbers too.
     if isinstance(value, str | Integral | np.bool_):
         return str(value)

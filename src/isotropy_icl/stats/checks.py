@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from isotropy_icl._checks import Array
 from isotropy_icl.errors import InputError
 from isotropy_icl.stats.estimates import DECIDING, Estimate
+from isotropy_icl.stats.numerals import format_number, without_e
 
 Names = Iterable[object] | None
 
@@ -22,6 +23,8 @@ _UNNAMED = "the value"
 _NOTHING = "There is no measurement to compare."
 _ENDINGS = {True: "would have failed", False: "fails", None: "would fail, and is not ruled out"}
 _WORST_FIRST = (False, None, True)
+# A value gets more digits so that it differs from its interval's ends, but no more than these.
+_MOST_DIGITS_OF_A_VALUE = 5
 
 
 @dataclass(frozen=True)
@@ -237,7 +240,9 @@ def _inside(measured: object, least: ArrayLike, most: ArrayLike, what: str, case
         return Check(None, _NOTHING)
 
     limits = [end for end in (case.floor, case.ceiling) if np.isfinite(end)]
-    spec = _format_apart(limits, [case.low, case.high])
+    ends = [case.low, case.high]
+    value_digits = min(_digits_apart([case.value], ends), _MOST_DIGITS_OF_A_VALUE)
+    spec = f".{max(_digits_apart(limits, ends), value_digits)}g"
     finding = f"is {_number(case.value, spec)}"
     interval = _interval(case.low, case.high, spec)
     return _check(worst, what, finding, interval, _failing_value(case, spec))
@@ -291,13 +296,13 @@ def _describe_step(curve: _Points, step: _Step) -> tuple[str, str]:
     """Where the step goes, and its size with an interval, unless the values are exact."""
     first = curve.value[step.start]
     last = curve.value[step.end]
-    spec = _format_apart([first], [last])
+    spec = f".{_digits_apart([first], [last])}g"
     finding = f"goes from {_number(first, spec)} to {_number(last, spec)}"
 
     least = curve.low[step.end] - curve.high[step.start]
     most = curve.high[step.end] - curve.low[step.start]
     interval = _interval(least, most, "+.3g")
-    change = f", a change of {last - first:+.3g}{interval}" if interval else ""
+    change = f", a change of {_number(last - first, '+.3g')}{interval}" if interval else ""
     return finding, change
 
 
@@ -355,18 +360,18 @@ def _check(worst: _Worst, what: str, finding: str, uncertainty: str, failing: st
     return Check(worst.passed, why, reading, worst.room, case=worst.phrase, quantity=what)
 
 
-def _format_apart(these: Iterable[float], those: Iterable[float]) -> str:
-    """With enough digits to tell these from those."""
+def _digits_apart(these: Iterable[float], those: Iterable[float]) -> int:
+    """Enough significant digits to tell these from those."""
     pairs = [(one, other) for one in these for other in those if one != other]
     for digits in range(3, 13):
         spec = f".{digits}g"
         if all(format(one, spec) != format(other, spec) for one, other in pairs):
-            return spec
-    return ".3g"
+            return digits
+    return 3
 
 
 def _number(value: float, spec: str) -> str:
-    return format(value + 0, spec)  # adding 0 turns minus zero into zero
+    return without_e(format_number(value, spec))
 
 
 def _interval(low: float, high: float, spec: str) -> str:

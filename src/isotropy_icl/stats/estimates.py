@@ -11,6 +11,7 @@ from scipy.special import betaincinv, stdtrit
 
 from isotropy_icl._checks import Array
 from isotropy_icl.errors import InputError, unknown_name
+from isotropy_icl.stats.numerals import format_number
 
 # The level at which checks decide.
 DECIDING = 0.999
@@ -407,7 +408,8 @@ class Estimate:
 
         limit_rounds_to_zero = high > 0 and format(high, spec) == format(0.0, spec)
         if limit_rounds_to_zero:
-            spec = ".2%" if "%" in spec and high > 1e-4 else ".2g"
+            sign = "+" if "+" in spec else ""
+            spec = sign + (".2%" if "%" in spec and high > 1e-4 else ".2g")
         ends = ", ".join(format_number(end, spec) for end in (low, high))
         return f"{format_number(value, spec)} [{ends}]"
 
@@ -500,14 +502,3 @@ def interval_columns(table: pd.DataFrame, name: str) -> list[str]:
     after = names.index(name) + 1
     following = names[after : after + 2]
     return following if following == ["low", "high"] else []
-
-
-def format_number(value: float, spec: str) -> str:
-    """Like ``format``, but a value that rounds to 0 loses its minus sign.
-
-    >>> format_number(-0.0001, ".3f")
-    '0.000'
-    """
-    text = format(value, spec)
-    is_nonzero = any(letter in text for letter in "123456789i")  # i, as in inf
-    return text if is_nonzero else format(abs(value), spec)
