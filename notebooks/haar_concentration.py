@@ -17,8 +17,8 @@
 # **How can one fixed matrix of weights, $W$, work for nearly all of them?**
 #
 # The answer is that in many dimensions, a smooth function of a random rotation is almost a constant.
-# The paper's appendix F makes that precise in five lemmas. We test each one, and the last shows why
-# the [stable rank](../glossary.md#term-stable-rank) appears in the paper's theorems.
+# The paper's appendix F makes that precise in five lemmas. All five pass our tests, and the last shows
+# why the [stable rank](../glossary.md#term-stable-rank) appears in the paper's theorems.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -55,19 +55,20 @@ if n_samples < 100:
 # > measure* is the only probability law on it that stays the same when we multiply by a fixed
 # > orthogonal matrix, on either side.
 #
-# This is what we mean by a "uniformly random" matrix. The group comes in two separate pieces: the
-# rotations, with determinant $1$, and the reflections, with determinant $-1$. **How far does a function
-# of such a matrix stray from its mean?** We measure matrices by the Frobenius norm $\|A\|_F$, the root
-# of the sum of the squared entries.
+# A matrix drawn this way favours no orientation, and we call it *uniform*. Orthogonal matrices come in
+# two separate *pieces*: the rotations, with determinant $1$, and the reflections, with determinant
+# $-1$. **How far does a function of such a matrix stray from its mean?** We measure matrices by the
+# Frobenius norm $\|A\|_F$, the root of the sum of the squared entries.
 #
-# > **Lemma 16** (after [Meckes](../related-work.md#meckes2019random)). Let $U$ be uniform on one
+# > **Lemma 16** (from a book by [Meckes](../related-work.md#meckes2019random)). Let $U$ be uniform on one
 # > piece, and let a function $f$ obey $|f(U) - f(U')| \le L \|U - U'\|_F$. Then, for a constant $c$
 # > and every deviation $t > 0$,
 # >
 # > $$\mathbb P\big(f(U) \ge \mathbb E f + t\big) \le \exp(-c\, d\, t^2 / L^2).$$
 #
-# So a function whose slope is at most $L$ strays by only about $L/\sqrt d$. The same happens on a
-# sphere, where nearly all of the area lies within about $1/\sqrt d$ of any equator.
+# So a function whose slope is at most $L$ strays by only about $L/\sqrt d$, which we call the bound's
+# *width*. The same happens on a sphere, where nearly all of the area lies within about $1/\sqrt d$ of
+# any equator.
 #
 # Every experiment on this page draws random matrices, measures something, and counts how often it is
 # large. The chance of exceeding a level, as that level rises, is called the *tail*.
@@ -100,8 +101,9 @@ def tail(samples, levels):
 
 # %% [markdown]
 # We try three functions whose mean and $L$ are known: one entry of $U$, the trace of $U$, and a
-# class's lead over a rival. That lead is the squared length of the class's centre, minus its
-# [overlap](../glossary.md#term-overlap), or inner product, with the rival's centre.
+# class's lead over a rival. For the lead, we cut two rows of $U$ in half and use them as centres. The
+# lead is one centre's squared length, minus its [overlap](../glossary.md#term-overlap), or inner
+# product, with the other.
 
 
 # %%
@@ -146,7 +148,7 @@ panel.legend(loc="lower left")
 chapter.figure(
     figure,
     "lipschitz",
-    caption="The tail of one entry of a random rotation. In the lemma's unit, it approaches a "
+    caption=r"The tail of one entry of a random rotation. In units of $L/\sqrt d$, it approaches a "
     "standard Gaussian's tail as $d$ grows. Bands are 95% intervals.",
     alt="Tail probabilities for several sizes, beside the tail of a standard Gaussian.",
     data=smooth,
@@ -160,15 +162,17 @@ chapter.say(
 
 # %% [markdown]
 # The lemma does not give its constant $c$, and any one experiment obeys it if $c$ is small enough. The
-# real claim is that *one* $c$ serves every size. So each tail bound on this page gets the same test.
+# real claim is that *one* $c$ serves every size $d$. So each tail bound on this page gets the same
+# test.
 #
-# 1. At the smaller sizes, find the largest $c$ that fits the deviations whose chance is 10%.
+# 1. At the smaller sizes, find the deviation that 10% of the draws exceed. Take the largest $c$ for
+#    which the bound allows that.
 # 2. Halve that $c$, to leave some room.
 # 3. Call a deviation *large* if the bound, with this $c$, gives it a chance of at most 1%.
 # 4. At the larger sizes, count how often a large deviation really occurs.
 #
-# Each test has a [control](../glossary.md#term-control): a wrong bound, which should fail. Here it is a
-# width of $L/d$ in the place of $L/\sqrt d$.
+# Each test has a [control](../glossary.md#term-control): a wrong bound, which should fail. Here the
+# control has the narrower width $L/d$.
 
 
 # %%
@@ -222,18 +226,18 @@ chapter.claim(
 # %% [markdown]
 # ## Averaging leaves only the trace
 #
-# A function of a random rotation stays near its mean. **What is that mean?** The model's scores depend
-# on $V^\top W V$, which is its weights turned by a random matrix. So we need the mean of a turned
-# matrix.
+# A function of a random rotation stays near its mean. **What is that mean?** The model multiplies $W$
+# on both sides by points that $V$ has turned. Its scores thus depend on $V^\top W V$, the weights
+# turned by a random matrix. So we need the mean of a turned matrix.
 #
 # > **Lemma 17.** For $d \ge 3$, any matrix $A$, and $U$ uniform on either piece,
 # >
 # > $$\mathbb E\big[U A U^\top\big] = \frac{\operatorname{Tr} A}{d}\, I.$$
 #
-# The average looks the same after any further rotation, so it can prefer no direction and no plane.
-# Only multiples of the identity $I$ are like that, and turning a matrix keeps its trace. The lemma
-# needs $d \ge 3$ because rotations of the plane commute: if $A$ is a quarter turn, they all leave it
-# unchanged. So $d = 2$ is our control.
+# The average looks the same after any further rotation. Only multiples of the identity $I$ are like
+# that, and turning a matrix keeps its trace. The lemma needs $d \ge 3$ because rotations of the plane
+# commute: if $A$ is a quarter turn, they all leave it unchanged. So our control is $d = 2$, where the
+# formula should fail.
 
 
 # %%
@@ -270,8 +274,8 @@ def worst_miss(sizes):
 
 
 chapter.say(
-    f"In 3 and 6 dimensions, no entry of the average is further than {worst_miss([3, 6]):.3f} from "
-    f"the formula. In 2 dimensions, one is {worst_miss([2]):.2f} away."
+    "For a matrix of norm 1, in 3 and 6 dimensions, every entry of the average is within "
+    f"{worst_miss([3, 6]):.3f} of the formula. In 2 dimensions, an entry is {worst_miss([2]):.2f} away."
 )
 chapter.claim(
     "lemma-17",
@@ -289,7 +293,7 @@ chapter.claim(
 # from that average. Besides the Frobenius norm, they use $\|A\|$, the largest
 # [singular value](../glossary.md#term-singular-value) of $A$.
 #
-# > **Lemma 18** (Hanson–Wright on the sphere). For a uniformly random unit vector $v$, the chance that
+# > **Lemma 18** (the Hanson–Wright inequality). For a uniformly random unit vector $v$, the chance that
 # > $v^\top A v$ is at least $t$ away from $\operatorname{Tr} A/d$ is at most
 # >
 # > $$2 \exp\Big(-c \min\Big(\frac{d^2t^2}{\|A\|_F^2}, \frac{d\,t}{\|A\|}\Big)\Big).$$
@@ -304,9 +308,10 @@ chapter.claim(
 # the first term. If one $a_i$ dominates, the sum has the heavier *exponential* tail of a single square,
 # which is the second.
 #
-# For Lemma 19, split $v_2$ into a part along $v_1$ and a part across it. The first part is Lemma 18,
-# and the second gives a sum of the same kind. We try three matrices, and three values of the cosine
-# $\langle v_1, v_2\rangle$. The control keeps only the Gaussian term.
+# For Lemma 19, split $v_2$ into a part along $v_1$ and a part across it. Lemma 18 covers the first
+# part. The second gives a weighted sum of products of Gaussians, with similar tails. We try three
+# matrices, and three values of the cosine $\langle v_1, v_2\rangle$. The control keeps only the
+# Gaussian term.
 
 
 # %%
@@ -383,7 +388,7 @@ chapter.figure(
     figure,
     "regimes",
     caption=f"The two kinds of tail in Lemma 18, at $d = {max(dims)}$, with 95% bands. On this scale "
-    "a Gaussian tail bends down, and an exponential tail runs straight.",
+    "the Gaussian tail (high rank) bends down, and the exponential tail (rank 1) runs straight.",
     alt="Two tails on a logarithmic scale, for matrices of high and of low rank.",
     data=regimes,
 )
@@ -391,9 +396,9 @@ chapter.figure(
 last_levels = regimes.groupby("matrix")["level"].max()
 chapter.say(
     rf"One draw in a thousand strays by {last_levels['rank d/2']:.1f} times $\|A\|_F/d$ if $A$ has "
-    f"high rank, and by {last_levels['rank 1']:.1f} times if it has rank 1. With both terms, the "
-    f"deviations that the lemmas call large occur in at most {highest(lemma_18 | lemma_19):.1%} of "
-    "the draws, where 1% is allowed. With the Gaussian term alone, they occur in up to "
+    f"high rank, and by {last_levels['rank 1']:.1f} times if it has rank 1. The bound needs both "
+    f"its terms. With both, at most {highest(lemma_18 | lemma_19):.1%} of the draws count as large "
+    "deviations, where 1% is allowed. With the Gaussian term alone, the share reaches "
     f"{highest(gaussian_18 | gaussian_19):.1%}."
 )
 
@@ -410,7 +415,7 @@ chapter.claim(
 chapter.claim(
     "lemma-19",
     "Lemma 19",
-    "The same holds for two different vectors that are turned by one random matrix.",
+    "Lemma 18's bound also holds for two different vectors, turned by one random matrix.",
     check=rare(lemma_19),
     evidence=f"We tried three matrices and two cosines, with {n_samples:,} draws at each size.",
     control=("the Gaussian term alone", rare(gaussian_19)),
@@ -432,12 +437,15 @@ chapter.claim(
 # X_2 &= (\mu_k - \mu_*)^\top W z', & X_4 &= z^\top W z'.
 # \end{aligned}$$
 #
-# Here $z$ stands for the examples' noise. Both $z$ and $z'$ are independent standard Gaussian vectors.
+# Here $z$ stands for the examples' noise, and $z$ and $z'$ are independent standard Gaussian vectors.
+# So $X_1$ is the rival's lead without noise. $X_2$ comes from the query's noise, $X_3$ from the
+# examples' noise, and $X_4$ from both.
 #
 # By Lemma 17, $X_1$ has mean $-m \operatorname{Tr} W/d$, where the
-# [signal](../glossary.md#term-signal) $m$ is a centre's mean squared length. That is the right class's
-# *head start*. The other three terms have mean 0. So a mistake needs some term to stray by a fair share
-# of the head start, and the last lemma says how rare that is.
+# [signal](../glossary.md#term-signal) $m$ is a centre's mean squared length. So on average the rival
+# is behind, by an amount that we call the right class's *head start*. The other three terms have mean
+# 0. So a mistake needs some term to stray by a fair share of the head start, and the last lemma says
+# how rare that is.
 #
 # > **Lemma 20.** With $K$ classes, and $\lambda_1$ the spectrum's largest value,
 # >
@@ -450,12 +458,13 @@ chapter.claim(
 # >
 # > and $X_3$ obeys the same bound as $X_2$.
 #
-# The bound on $X_1$ has two parts. The first is Lemma 19, for the randomness of $V$, and the second is
-# Lemma 16, for that of $U$. The other terms are inner products of two nearly Gaussian vectors.
+# In words, a term rarely strays far unless $\lambda_1$ or $W$ is large. The bound on $X_1$ has two
+# parts. The first is Lemma 19, for the randomness of $V$, and the second is Lemma 16, for that of $U$.
+# The other terms are inner products of two nearly Gaussian vectors.
 #
-# We try three spectra and three matrices $W$, so that each piece of the bound on $X_1$ is needed
-# somewhere. Our matrices are diagonal. Since $V$ turns everything anyway, they stand for any symmetric
-# matrix with the same eigenvalues.
+# We try three spectra and three matrices $W$, so that each part of that bound is needed somewhere. Our
+# matrices are diagonal. Since $V$ is random, any symmetric matrix with the same eigenvalues would
+# behave alike.
 
 
 # %%
@@ -547,8 +556,8 @@ wrong_scale = {term: term_test(term, wrong=True) for term in [1, 2, 3, 4]}
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 chapter.say(
-    "Where the lemma allows a chance of 1%, the four terms stray that far in at most "
-    f"{listed(f'{highest(chances):.2%}' for chances in lemma_20.values())} of the draws."
+    "The lemma allows a large deviation in 1% of the draws. For the four terms, we see at most "
+    f"{listed(f'{highest(chances):.2%}' for chances in lemma_20.values())}."
 )
 chapter.claim(
     "lemma-20",
@@ -576,8 +585,8 @@ chapter.claim(
 # $$\frac{m}{\lambda_1^2} = \frac rK.$$
 #
 # Set $t$ to the head start in the second part of the bound on $X_1$, and that part becomes
-# $e^{-c\, r^2/K}$. This is how stable rank enters the paper's Theorem 5: it measures the head start
-# against the worst fluctuation.
+# $e^{-c\, r^2/K}$. This is how stable rank enters Theorem 5, the paper's bound on the error: $r$
+# compares the head start with the worst fluctuation.
 #
 # We watch that fluctuation for $W = I$ and 32 classes, on [flat](../glossary.md#term-flat-spectrum) and
 # [spiked](../glossary.md#term-spiked-spectrum) spectra. The head start is 1 throughout. For comparison
@@ -620,7 +629,7 @@ panel.legend(loc="lower left")
 chapter.figure(
     figure,
     "stable-rank",
-    caption="At equal signal, a higher stable rank steadies the head start. Each point is the mean of "
+    caption="At equal signal, a higher stable rank keeps $X_1$ closer to its mean. Each point is the mean of "
     f"{n_samples:,} draws, and the 95% bands are too thin to see.",
     alt="The relative fluctuation of the first term against stable rank, for two kinds of spectrum.",
     data=drawn,
@@ -632,15 +641,16 @@ chapter.say(
     f"At stable rank {ranks[0]}, the term $X_1$ strays on average by {flat.iloc[0]:.0%} of the head "
     f"start. At stable rank {ranks[-1]}, it strays by {flat.iloc[-1]:.0%} on a flat spectrum, and by "
     f"{spiked.iloc[-1]:.1%} on a spiked one. The lemma's width is an overestimate, because it treats "
-    "every direction as the strongest. "
-    "[Theorem E](error_exponents.ipynb#how-much-stable-rank-is-enough) wins some of that back."
+    "every direction as the strongest. This book's "
+    "[Theorem E](error_exponents.ipynb#how-much-stable-rank-is-enough) improves the exponent from "
+    "$r^2/K$ to $r$."
 )
 
 # %% [markdown]
 # ## Try it
 #
-# **Exercise 1.** Why does Lemma 16 take the rotations and the reflections apart? Try the determinant
-# as $f$.
+# **Exercise 1.** Why does Lemma 16 treat rotations and reflections separately? Try the determinant as
+# $f$.
 
 # %% tags=["solution"] jupyter={"source_hidden": true}
 chapter.solution(

@@ -14,9 +14,9 @@
 # of each one tends to 0 as we scale it up. **Which of them does training pick?** Nothing in the loss
 # says, so the preference is called an [implicit bias](../glossary.md#term-implicit-bias).
 #
-# The paper's section 3.1 and appendix E give the answer: training picks the matrix that wins by the
-# widest margin. This lets the rest of the paper forget about training, and study that single matrix.
-# We follow the proof step by step, and watch each step happen in one small training run.
+# The paper's section 3.1 and appendix E give the answer: among matrices of one size, training picks
+# the one whose narrowest win is widest. The rest of the paper studies that single matrix. We follow
+# the proof in one small training run. Every step holds, but no real run comes near the limit.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -63,13 +63,16 @@ if n_steps < 100 or step_size <= 0:
 #
 # > **Assumption 9.** Some matrix $W_*$ gives every training task a positive margin over every rival.
 #
-# Such tasks are called *separable*. The paper argues that the identity matrix will do when there are
-# many classes. A query then has a far larger inner product with its own class's centre than with any
-# other centre. That argument needs the centres to spread over more directions as classes are added,
-# so their [stable rank](../glossary.md#term-stable-rank) must grow with $K$. We count the identity's
-# errors in $d = 2K$ dimensions. As a [control](../glossary.md#term-control), we hold the stable rank
-# still. The centres have a [spiked spectrum](../glossary.md#term-spiked-spectrum): one direction is
-# strong, and the others are equally weak.
+# Such tasks are called *separable*. The paper argues that the identity matrix can serve as $W_*$ when
+# there are many classes. A query then has a far larger inner product with its own class's centre than
+# with any other centre. That argument needs the centres to spread over more directions as classes are
+# added, so their [stable rank](../glossary.md#term-stable-rank) must grow with $K$. This is the
+# paper's Assumption 2.
+#
+# We count the identity's errors in $d = 2K$ dimensions. As a [control](../glossary.md#term-control),
+# we fix the stable rank, which also stops the centres from growing longer. The centres have a
+# [spiked spectrum](../glossary.md#term-spiked-spectrum): one direction is strong, and the others are
+# equally weak.
 
 
 # %%
@@ -106,8 +109,8 @@ panel.legend(loc="lower left")
 chapter.figure(
     figure,
     "separable",
-    caption="More classes help only if the stable rank grows with them, as the paper's Assumption 2 "
-    "asks. Bands are 95% intervals. Where we saw no error, a triangle marks the upper limit.",
+    caption="More classes help only if the stable rank grows with them. Bands are 95% intervals. "
+    "Where we saw no error, a triangle marks the top of the interval.",
     alt="The identity's error against the number of classes, for a growing and a fixed stable rank.",
     data=errors,
 )
@@ -115,7 +118,7 @@ chapter.figure(
 growing, held = Estimate.read(errors, "error", "stable_rank", "K")
 chapter.say(
     f"With 3 classes, the identity gets {growing.value[0]:.1%} of the tasks wrong. With 12 classes and "
-    f"a stable rank that has grown along, it gets {growing.value[-1] * n_probes:,.0f} of "
+    f"a stable rank that grows with $K$, it gets {growing.value[-1] * n_probes:,.0f} of "
     f"{n_probes:,} wrong. If the stable rank is held still, the error at 12 classes is "
     f"{held.value[-1]:.0%}."
 )
@@ -139,11 +142,11 @@ chapter.claim(
 )
 
 # %% [markdown]
-# Almost every task is not every task. Gaussian noise is sometimes huge, so for fixed $K$ and $d$, a
-# large enough training set is never separable. The paper's own experiments train on 1,280,000 tasks.
-# **Are those separable?** We draw tasks with ten classes as its appendix J.1 does, and keep the 1% on
-# which the identity does worst. If no matrix separates those, then none separates any set that
-# contains them.
+# But Assumption 9 needs *every* task to be right. Gaussian noise is sometimes huge, so for fixed $K$
+# and $d$, a large enough training set is never separable. The paper's own experiments train on
+# 1,280,000 tasks. **Are those separable?** We draw tasks with ten classes as its appendix J.1 does,
+# and keep the 1% on which the identity does worst. If no matrix separates these hardest tasks, then
+# none separates the whole set.
 
 
 # %%
@@ -186,7 +189,7 @@ outcome = (
     "are separable, which leaves the question open for the whole set."
     if pool_is_separable
     else "are not separable. So **tasks drawn as in the paper's own experiments break Assumption 9**. "
-    "This does not contradict its theorems, which assume far more classes."
+    "This does not contradict its theorems, which assume far more than ten classes."
 )
 chapter.say(f"Among {n_pool:,} tasks, the hardest {n_pool // 100:,} {outcome}")
 
@@ -197,8 +200,8 @@ chapter.say(f"Among {n_pool:,} tasks, the hardest {n_pool // 100:,} {outcome}")
 #
 # Write $W$ as one long vector $w$. Write the matrix $(\hat\mu_{k^*} - \hat\mu_k)\, x^\top$ as a long
 # vector $\tilde x$ too, and call it a *feature*. There is one feature for each task and rival, and its
-# margin is $w^\top \tilde x$. The training loss, the cross-entropy of $B$ tasks, is then that of
-# logistic regression:
+# margin is $w^\top \tilde x$. The training loss over $B$ tasks, called the cross-entropy, is small
+# when all margins are large:
 #
 # $$\mathcal L(w) = \frac1B \sum_{\text{tasks}} \log\Big(1 + \sum_{\text{rivals}} e^{-w^\top \tilde x}\Big).$$
 #
@@ -247,9 +250,10 @@ def gradient(w, log_factor=0):
 # %% [markdown]
 # > **Lemma 12.** Under Assumption 9, $\langle \nabla \mathcal L(W), W_* \rangle < 0$ for every $W$.
 #
-# The code shows why. The gradient is minus a sum of features with positive weights, and $W_*$ has a
-# positive margin on every feature. So the gradient is never zero. We test this with $\hat w$ as $W_*$,
-# at 1,000 random matrices. The control is $\hat w$, altered so that one of its margins is negative.
+# In words, a small step along $W_*$ always lowers the loss, so the gradient is never zero. The reason
+# is that the gradient is minus a sum of positive multiples of features, and $W_*$ has a positive
+# margin on each. We test this with $\hat w$ as $W_*$, at 1,000 random matrices. The control is
+# $\hat w$, altered so that one of its margins is negative.
 
 
 # %%
@@ -291,7 +295,7 @@ chapter.claim(
 
 # %% [markdown]
 # Gradient descent takes the steps $w(t+1) = w(t) - \eta \nabla \mathcal L(w(t))$, where $\eta$ is the
-# step size.
+# step size. The loss's *curvature* is its second derivative along a line.
 #
 # > **Lemma 13.** If the curvature of $\mathcal L$ never exceeds $\beta$, and $\eta < 2/\beta$, then
 # > $\sum_t \|\nabla \mathcal L(w(t))\|^2$ is finite.
@@ -299,7 +303,7 @@ chapter.claim(
 # By Taylor's theorem, each step lowers the loss by at least
 # $\eta(1 - \eta\beta/2)\|\nabla \mathcal L\|^2$. Call that the *promised* drop. The loss cannot fall
 # below 0, so the promised drops have a finite sum, and the gradient must tend to zero. Yet by Lemma 12
-# it is zero nowhere. Both can be true only if $w$ runs off to infinity.
+# the gradient is zero nowhere. Both can be true only if $w$ runs off to infinity.
 #
 # We compare each real drop with the promised one. The control promises
 # $\eta\|\nabla \mathcal L\|^2$, as if the loss had no curvature.
@@ -342,12 +346,14 @@ drops = chapter.sweep(drop_in_loss, eta_beta=[0.5, 1, 1.9])
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 def promise_kept(promise):
     sizes = [f"ηβ = {each:g}" for each in drops.eta_beta]
-    return at_least(drops.real / promise, 1, "the real drop divided by the promise", cases=sizes)
+    return at_least(
+        drops.real / promise, 1, "the real drop divided by the promised drop", cases=sizes
+    )
 
 
 chapter.say(
-    f"In {len(drops):,} steps, the loss always drops by at least "
-    f"{np.min(drops.real / drops.promised):.2f} times what was promised."
+    f"All {len(drops):,} steps keep the promise: the real drop is at least "
+    f"{np.min(drops.real / drops.promised):.2f} times the promised drop."
 )
 chapter.claim(
     "lemma-13",
@@ -366,27 +372,29 @@ chapter.claim(
 # does the direction end up, and how soon?**
 #
 # The features on which $\hat w$ has a margin of exactly 1 are its *support vectors*. The max-margin
-# solution is a sum $\hat w = \sum \alpha\, \tilde x$ over those alone, each with its own weight
+# solution is a sum $\hat w = \sum \alpha\, \tilde x$ over those alone, each with its own coefficient
 # $\alpha > 0$.
 #
 # > **Assumption 10.** Some vector $\tilde w$ has $\eta \exp(-\tilde w^\top \tilde x) = \alpha$ for every
 # > support vector.
 #
-# Take logarithms, and this is a system of linear equations for $\tilde w$. It has a solution whenever
-# the support vectors are linearly independent, so the assumption is mild.
+# The proof will use $\tilde w$ as a fixed offset in the path of $w$. Take logarithms, and the
+# assumption is a system of linear equations for $\tilde w$. The system has a solution whenever the
+# support vectors are linearly independent, so the assumption is mild.
 #
 # > **Theorem 11.** Under Assumptions 9 and 10, with a small enough step size, gradient descent
 # > converges in direction to the max-margin solution.
 #
-# Each feature pulls on $w$ with a force of about $e^{-\text{margin}}$. As $w$ grows, all pulls fade,
-# and those with the smallest margin fade slowest. In the end $w$ is built from those features alone,
-# just as $\hat w$ is. Their margin $g$ grows at a rate of about $e^{-g}$, so after $t$ steps $g$ is close
-# to $\log t$. Whatever $w$ picked up early is never removed, only outgrown. So the angle between $w$ and
-# $\hat w$ shrinks like $1/\log t$: to halve it, you must *square* the number of steps.
+# Each step adds every feature to $w$, in proportion to about $e^{-\text{margin}}$. As $w$ grows, these
+# amounts fade, and they fade slowest for the features with the smallest margin. In the end $w$ is
+# built from those features alone, just as $\hat w$ is. Each step raises their margin $g$ by about
+# $e^{-g}$, so after $t$ steps $g$ is close to $\log t$. The early steps leave a fixed error in $w$,
+# while its length grows like $\log t$. So the angle between $w$ and $\hat w$ shrinks like $1/\log t$:
+# to halve it, you must *square* the number of steps.
 #
-# No computer can take that many steps. But late steps are so small that they follow the differential
-# equation $dw/dt = -\eta \nabla \mathcal L$. We take real steps first, and then solve that equation
-# with $\log t$ as the clock.
+# No computer can take enough steps to see the limit. But late steps are so small that they follow the
+# differential equation $dw/dt = -\eta \nabla \mathcal L$. We take real steps first, and then solve
+# that equation in the variable $\log t$.
 
 # %%
 eta = step_size / beta
@@ -421,13 +429,12 @@ def angles_to(target):
 run = pd.DataFrame({"log10_steps": log_t / np.log(10), "angle": angles_to(w_hat)})
 
 # %% [markdown]
-# Can we trust the equation? We let it predict the last nine tenths of the real steps. Its *miss* is the
+# To check the equation, we let it predict the last nine tenths of the real steps. Its *miss* is the
 # distance from the predicted weights to the real ones, as a share of the distance that those steps
 # covered.
 #
-# We also need a wrong destination, to see
-# whether the test can tell it from the right one. We take the least-squares solution, which brings
-# every margin as near to 1 as it can.
+# As a control, we also measure the angle to a wrong destination: the least-squares solution, which
+# brings every margin as near to 1 as it can.
 
 
 # %%
@@ -474,8 +481,8 @@ at_a_googol = np.interp(100, run.log10_steps, run.angle)
 chapter.say(
     f"After {n_steps:,} real steps, the weights are still {run.angle[len(times) - 1]:.1f}° from the "
     f"max-margin solution. After $10^{{100}}$ steps they would be {at_a_googol:.2g}° away, and after "
-    f"$10^{{10000}}$ steps {run.angle.iloc[-1]:.2g}°. So the limit is real, and far beyond any real "
-    "training run."
+    f"$10^{{10000}}$ steps {run.angle.iloc[-1]:.2g}°. So the angle does tend to 0, but far too slowly for "
+    f"any real run. These forecasts rest on the equation, whose miss is only {miss:.4%}."
 )
 
 
@@ -484,7 +491,7 @@ def theorem_11(destination, share_missed):
     last_angle = angles_to(destination)[-1]
     return {
         "The path reaches its destination": at_most(last_angle, 0.1, "the last angle in degrees"),
-        "The equation follows the real steps": at_most(share_missed, 0.05, "its relative miss"),
+        "The equation follows the real steps": at_most(share_missed, 0.05, "the equation's miss"),
     }
 
 
@@ -502,7 +509,8 @@ chapter.claim(
 
 # %% [markdown]
 # The theorem is about plain gradient descent and unlimited time. It need not describe the paper's
-# experiments, which train softmax transformers by 10,000 steps of AdamW.
+# experiments, which train a different model (a softmax transformer) with a different optimiser
+# (AdamW), for only 10,000 steps.
 #
 # ## The proof: a residual that stays bounded
 #
@@ -515,15 +523,16 @@ chapter.claim(
 #
 # A step that changes the residual by $\Delta u$ adds $\|\Delta u\|^2 + 2\, \Delta u^\top u$ to its
 # squared length. The first term has a finite sum over all steps. That is because the squared gradients
-# have one, by Lemma 13, and the guess moves by only about $\hat w/t$ in a step. We call
+# have a finite sum, by Lemma 13, and the guess moves by only about $\hat w/t$ in a step. We call
 # $\Delta u^\top u$ the outward *push* on the residual, and the last lemma bounds it.
 #
 # > **Lemma 14.** Let $\theta > 1$ be the smallest margin of $\hat w$ outside the support vectors. For
 # > some constants $C_1, C_2$ and all large $t$, $\;\Delta u^\top u \le C_1 t^{-\theta} + C_2 t^{-2}$.
 #
-# The support vectors act like springs that pull the residual back. Only the other features push it
-# out, each with a force of at most about $e^{-\theta \log t} = t^{-\theta}$. Since $\theta > 1$, these
-# bounds have a finite sum over all steps too. So the residual stays bounded, which proves Theorem 11.
+# If a support vector's margin runs ahead of the guess, the steps add less of it, and if it lags they
+# add more. So the support vectors pull the residual back. Only the other features push it out, each by
+# at most about $e^{-\theta \log t} = t^{-\theta}$. Since $\theta > 1$, these bounds have a finite sum
+# over all steps too. So the residual stays bounded, which proves Theorem 11.
 #
 # First we need $\tilde w$. Our loss is a mean over $B$ tasks, so Assumption 10 must be solved with
 # $\eta/B$ in the place of $\eta$.
@@ -562,14 +571,14 @@ chapter.figure(
     data=lengths,
 )
 chapter.say(
-    f"The weights reach a length of {lengths.weights.iloc[-1]:,.0f}, while the residual's length "
-    f"never exceeds {lengths.residual.max():.2g}."
+    f"After $10^{{10000}}$ steps the weights have a length of {lengths.weights.iloc[-1]:,.0f}. The "
+    f"residual's length never exceeds {lengths.residual.max():.2g}."
 )
 
 # %% [markdown]
-# Now for the lemma itself. If it is right, then the push times $t^{\min(\theta, 2)}$ stays below a
-# constant. The paper does not give the constant, so we read it from the early part of the run, and see
-# whether the late part exceeds it tenfold. The control is a guess that grows 1% too slowly.
+# Now for the lemma itself. Multiply each push by $t^{\min(\theta, 2)}$. If the lemma is right, these
+# *rescaled* pushes stay below a constant. The paper gives no constant, so we allow the late ones ten
+# times the largest early one. The control is a guess that grows 1% too slowly.
 
 # %%
 theta = np.min(features[~support] @ w_hat, initial=2)  # or 2, if that is less
@@ -611,9 +620,8 @@ def stays_bounded(ratios):
 
 if late.any():
     chapter.say(
-        rf"In this run $\min(\theta, 2) = {theta:.3f}$. We multiply each push by $t$ to that power. "
-        f"Then no late push is more than {pushes.max():.2g} times the largest early one, so the "
-        "pushes do stay below a constant."
+        f"No late rescaled push is more than {pushes.max():.2g} times the largest early one. So the "
+        f"pushes fade at least as fast as the lemma says, which in this run is $t^{{-{theta:.3f}}}$."
     )
 chapter.claim(
     "lemma-14",

@@ -12,18 +12,21 @@
 # [Gradient descent](implicit_bias.ipynb#the-direction-converges-very-slowly) leads the model's weights
 # to the [max-margin solution](../glossary.md#term-max-margin-solution) $W_{MM}$. That matrix is fitted
 # to $B$ particular [tasks](../glossary.md#term-task). **Why should it work on a new one?** Because it
-# resembles the identity $I$, which simply compares the query with each class, whatever the task.
+# resembles the identity $I$, which simply compares the query with each class, whatever the task. We
+# find that the resemblance becomes close once there are more tasks than dimensions. The paper's bound
+# on the resemblance holds, and we sharpen it.
 #
 # The paper's appendix G measures that resemblance by one number. For a $d \times d$ matrix $W$, the
 # [trace ratio](../glossary.md#term-trace-ratio) is
 #
 # $$T = \frac{\operatorname{Tr} W}{\|W\|_F},$$
 #
-# where $\|W\|_F$ is the root of the sum of the squared entries. A new task is turned at random, so
-# [only the trace](haar_concentration.ipynb#averaging-leaves-only-the-trace) of $W$ adds to the right
-# class's mean lead, while all of $W$ adds to the noise. The trace ratio is thus a ratio of signal to
-# noise. It is at most $\sqrt d$. The [alignment](../glossary.md#term-alignment) $T/\sqrt d$ is the cosine
-# of the angle between $W$ and $I$, so it is 1 for the identity itself.
+# where $\|W\|_F$ is the root of the sum of the squared entries. A new task's classes point in random
+# directions. So [only the trace](haar_concentration.ipynb#averaging-leaves-only-the-trace) of $W$ adds
+# to the right class's mean lead in score, while every entry adds to the noise. The trace ratio
+# compares that lead with that noise, and is at most $\sqrt d$. The
+# [alignment](../glossary.md#term-alignment) $T/\sqrt d$ is the cosine of the angle between $W$ and
+# $I$, so it is 1 for the identity itself.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -73,16 +76,17 @@ def averaged(table, by, *names):
 #
 # A training task has $K$ classes with $S$ examples each. Write $x$ for its
 # [query](../glossary.md#term-query), and $v$ for the average example of the query's class minus that
-# of a rival. (The paper divides $v$ by $K$, which only rescales $W_{MM}$.) The right class leads that
-# rival by the *margin* $v^\top W x$, and $W_{MM}$ is the smallest matrix whose margins are all at
-# least 1. It is a sum of one *feature* $v x^\top$ for each task and rival, each with its own
-# weight $\alpha \ge 0$:
+# of a *rival*, any other class. (The paper divides $v$ by $K$, which only rescales $W_{MM}$.) The
+# right class leads that rival by the *margin* $v^\top W x$, and $W_{MM}$ is the smallest matrix whose
+# margins are all at least 1. Each task and rival give one matrix $v x^\top$, called a *feature*.
+# $W_{MM}$ is a sum of the features, each with its own weight $\alpha \ge 0$:
 #
 # $$W_{MM} = \sum \alpha\, v\, x^\top.$$
 #
-# A feature's trace is $\langle v, x \rangle$. With a second feature $v' x'^\top$, it has the inner product
-# $\langle v, v' \rangle \langle x, x' \rangle$. So a few kinds of inner product decide the trace ratio.
-# **How predictable are they?**
+# A feature's trace is $\langle v, x \rangle$. With a second feature $v' x'^\top$, it has the inner
+# product $\langle v, v' \rangle \langle x, x' \rangle$. So a few kinds of inner product decide the
+# trace ratio. **How predictable are they?** Each stays near a fixed value, and the *rate* below sets
+# how near.
 #
 # Let the [signal](../glossary.md#term-signal) $m$ be the mean squared length of a training task's class
 # centres. Let $\sigma_1$ be the largest value in their [spectrum](../glossary.md#term-spectrum), and put
@@ -106,18 +110,18 @@ def averaged(table, by, *names):
 # Each vector is a centre plus noise. So an inner product of two has three kinds of term, and these are
 # the three terms of its rate.
 #
-# - **Centre with centre** strays by $\sigma_1^2/\sqrt n$, where $n$ counts the random directions. There
-#   are $d$ of those between two tasks, and only $K$ within one task.
+# - **Centre with centre** strays by $\sigma_1^2/\sqrt n$, where $n$ counts the directions open to the
+#   two centres: all $d$ between two tasks, and only $K$ within one task.
 # - **Centre with noise** is of size $\sigma_1$, and less if the noise is an average of $S$ examples.
 # - **Noise with other noise** is of size $\sqrt d$, and again less for averages.
 #
-# A noise vector that meets *itself* also adds its squared length, which is the offset. The factor $L$
-# pays for asking all this of every pair at once.
+# If both vectors contain the *same* noise, its squared length is added, and that is the offset. The
+# factor $L$ allows for the unluckiest of the many pairs.
 #
 # <details><summary>Two details of the paper's proof</summary>
 #
-# The proof's tail bound holds for rotations and for reflections separately, so it also needs their
-# means to agree.
+# A random orthogonal matrix turns each task's centres. The proof treats rotations and reflections
+# separately, so an inner product must have the same mean under both.
 #
 # > **Remark 22.** Whatever the determinants of two tasks' orthogonal matrices, the inner product of
 # > their differences of centres has mean 0.
@@ -185,14 +189,15 @@ def rates(top, S, d, across, within):
 
 
 # %% [markdown]
-# The theorem does not give $C$, so no single size can refute it. We find the $C$ that each training set
-# needs, and watch it as the problem grows. If a rate were too small, that $C$ would grow like a power of
-# the size. A right rate lets it rise only a little, as one of the three terms takes over.
+# The theorem does not give $C$, so no single size can refute it. We find the $C$ that each training
+# set needs, and watch it as the problem grows. If a rate were too small, that $C$ would grow like a
+# power of the size. With a right rate, $C$ can still rise a little: a sum of three terms is most
+# generous when all three are alike.
 #
-# A growing problem tests only the term that dominates it, so we grow the problem in three ways: with
+# A large problem tests only the largest term of a rate, so we grow the problem in three ways: with
 # more classes, with more dimensions at a strong signal, and with more dimensions at a weak one. The
-# [control](../glossary.md#term-control) counts too many random directions: $d^2$ between two tasks, and
-# $d$ within one.
+# [control](../glossary.md#term-control) uses rates that are too small, with $n = d^2$ between two
+# tasks and $n = d$ within one.
 
 
 # %%
@@ -244,7 +249,7 @@ panels[0].legend(title="part", ncols=3, loc="upper center", columnspacing=0.8, h
 chapter.figure(
     figure,
     "rates",
-    caption="The constant that each part needs changes little, even as the dimension grows a "
+    caption="The constant $C$ that each part needs stays small, even as the dimension grows a "
     "thousandfold. In the first panel, $d = 2K$. The other panels have four classes, and "
     r"$\sigma_1$ is $d$ for a strong signal and 2 for a weak one. Bands are 95% intervals.",
     alt="Three panels of constants against the dimension, with a curve for each part.",
@@ -254,8 +259,8 @@ chapter.figure(
 wrong_constants = averaged(needed, ["sweep", "d", "part"], "wrong_C")
 chapter.say(
     "For every part, and from 8 to 16,384 dimensions, the constant that a training set needs "
-    f"averages at most {constants.C.max():.2f}. With the control's rates, it climbs to "
-    f"{wrong_constants.wrong_C.max():.0f}."
+    f"averages at most {constants.C.max():.2f}. So one constant serves every size. With the "
+    f"control's rates, the constant climbs to {wrong_constants.wrong_C.max():.0f}."
 )
 
 
@@ -280,8 +285,8 @@ chapter.claim(
     "Theorem 21",
     "Inner products within and across training tasks stay near their means, at the stated rates.",
     check=theorem_21("C"),
-    evidence=f"We drew {len(repeats)} sets of six tasks at each size. In each panel, we compare the "
-    "two largest sizes with the highest of the three smallest.",
+    evidence=f"We drew {len(repeats)} sets of six tasks at each size. In each panel, we divide $C$ "
+    "at the two largest sizes by the highest $C$ at the three smallest.",
     control=("too many random directions", theorem_21("wrong_C")),
 )
 
@@ -293,9 +298,9 @@ chapter.claim(
 # > **Appendix G.2.** Under Assumptions 2 to 4, the trace ratio of $W_{MM}$ is at least a constant
 # > times $\sqrt d / \xi$, where $\xi$ is of order $\max(d/B,\, L^2)$.
 #
-# So $\xi$ is the price of learning $W$ from finitely many tasks: the alignment is at least of order
-# $1/\xi$. The three assumptions ask for training tasks with a high
-# [stable rank](../glossary.md#term-stable-rank), a strong signal and many classes.
+# "Of order" means up to a constant factor. So the alignment is at least of order $1/\xi$, which grows
+# with the tasks per dimension, $B/d$, until it reaches $1/L^2$. The three assumptions ask for training
+# tasks with a high [stable rank](../glossary.md#term-stable-rank), a strong signal and many classes.
 #
 # The proof needs two numbers. The first, $\gamma$, is the identity's worst margin: the smallest
 # $\langle v, x \rangle$. The second, $h$, says how much the features overlap. Take one feature, and
@@ -385,16 +390,16 @@ chapter.figure(
 
 by_share = solved.groupby("share").alignment.mean()
 chapter.say(
-    f"With {by_share.index[0]:g} tasks per dimension, the alignment averages {by_share.iloc[0]:.2f}. "
-    f"With {by_share.index[-1]:g} tasks per dimension, it averages {by_share.iloc[-1]:.2f}. So it "
-    "takes more tasks than dimensions to come close to the identity."
+    f"With one task for every {1 / by_share.index[0]:g} dimensions, the alignment averages "
+    f"{by_share.iloc[0]:.2f}. With {by_share.index[-1]:g} tasks per dimension, it averages "
+    f"{by_share.iloc[-1]:.2f}. So it takes more tasks than dimensions to come close to the identity."
 )
 
 # %% [markdown]
-# Does the bound describe this? At our sizes $L^2$ is so large that a test which kept it could hardly
-# fail, so we put 1 in its place. The bound's constant is not given either. We fit it to some of the
-# training sets, and ask that the others keep at least three quarters of it. We do that twice: from the
-# smallest dimension to the larger ones, and from many tasks to few.
+# These trace ratios obey the bound, even with 1 in the place of $L^2$. (The true $L^2$ makes the bound
+# so low that a test could hardly fail.) The paper gives no constant, so we fit one at the smallest
+# dimension. At the larger dimensions, every trace ratio must then reach three quarters of the fitted
+# bound. Likewise we fit on many tasks, and test on few.
 
 
 # %%
@@ -446,15 +451,14 @@ chapter.claim(
 # ## The bound can be sharpened
 #
 # **Is the paper's bound the best possible?** Not when tasks are few. Step 3 is wasteful then, because
-# $W_{MM}$ is far smaller than $I/\gamma$. But its norm is known exactly. Only features with a margin
-# of 1 carry weight, so $\|W_{MM}\|_F^2 = \sum \alpha\, v^\top W_{MM}\, x = A$. With this in the place of
-# step 3,
+# $W_{MM}$ is far smaller than $I/\gamma$. But the norm of $W_{MM}$ is known exactly. A margin above 1
+# does not constrain the solution, so only features with a margin of 1 carry weight. Hence
+# $\|W_{MM}\|_F^2 = \sum \alpha\, v^\top W_{MM}\, x = A$. With this in the place of step 3,
 #
 # $$T \ge \gamma \sqrt A \ge \frac{\gamma}{\sqrt h},$$
 #
 # which is at least of order $\sqrt{d/\xi}$. With fewer than $d/L^2$ tasks, $\xi$ is $d/B$. The new
-# bound then grows like $\sqrt B$, and the paper's is only $B/\sqrt d$. We measure which power of $B$ the trace ratio
-# really follows.
+# bound then grows like $\sqrt B$, and the paper's is only $B/\sqrt d$.
 
 # %%
 wide = max(sizes[-1], 128)
@@ -496,7 +500,9 @@ chapter.figure(
 chapter.say(
     f"The trace ratio grows like $B$ to the power {power_of_B('T').value:.2f}. On average, the sharper "
     f"bound reaches {np.mean(few.sharper / few['T']):.0%} of the measured value, and the paper's "
-    f"three steps reach {np.mean(few.three_steps / few['T']):.0%}."
+    f"three steps reach {np.mean(few.three_steps / few['T']):.0%}. Their power of $B$ is "
+    rf"{power_of_B('three_steps').value:.2f} rather than 1, partly because $\gamma$ falls as tasks "
+    "are added."
 )
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
@@ -529,14 +535,15 @@ chapter.claim(
 # ## Why the proof needs isotropic training
 #
 # The paper's Assumption 2 asks for training tasks that are nearly
-# [isotropic](../glossary.md#term-isotropy): their stable rank $r$ must be of order $K$. The proof needs
-# this for $\gamma$. By part 4c of Theorem 21, the identity's margins have the mean
-# $m = r\sigma_1^2/K$, and stray from it by up to about $CL\sigma_1^2/\sqrt K$. If $r$ is too low, some
-# margins are negative, and steps 2 and 3 say nothing.
+# [isotropic](../glossary.md#term-isotropy): their stable rank $r$ must be of order $K$. The proof
+# needs this for $\gamma$. By part 4c of Theorem 21, the identity's margins have the mean
+# $m = r\sigma_1^2/K$, and stray from it by up to about $CL\sigma_1^2/\sqrt K$. If $r$ is below about
+# $CL\sqrt K$, some margins may be negative, and steps 2 and 3 say nothing.
 #
-# **Does $W_{MM}$ itself suffer, or only the proof?** We lower $r$, and keep the signal fixed. That also
-# makes $\sigma_1$ larger, which might be the real cause of any change. So the control has the same large
-# $\sigma_1$ as the spectrum of rank 1, but in every direction.
+# **Does $W_{MM}$ itself suffer, or only the proof?** We lower $r$ on a
+# [spiked spectrum](../glossary.md#term-spiked-spectrum), and keep the signal fixed. That also makes
+# $\sigma_1$ larger. To rule out $\sigma_1$ as the cause, the control keeps our largest $\sigma_1$, at
+# full stable rank.
 
 # %%
 low_rank_dim = 2 * n_classes
@@ -566,9 +573,8 @@ panel.set(xlabel="stable rank r of the training spectrum", ylabel="alignment T/â
 chapter.figure(
     figure,
     "low-rank-training",
-    caption="Trained at a stable rank of 1, the max-margin solution is far from the identity. The "
-    f"spectra are spiked, with $d = {low_rank_dim}$ and $B = {2 * low_rank_dim}$, and the band is a 95% "
-    "interval.",
+    caption="Trained at a stable rank of 1, the max-margin solution is far from the identity. Here "
+    f"$d = {low_rank_dim}$ and $B = {2 * low_rank_dim}$, and the band is a 95% interval.",
     alt="The alignment of the max-margin solution against the stable rank.",
     data=turned,
 )
@@ -576,9 +582,10 @@ chapter.figure(
 middle = turned.iloc[len(turned) // 2]
 chapter.say(
     f"The alignment is {turned.alignment.iloc[-1]:.2f} at the highest stable rank, and "
-    f"{turned.alignment.iloc[0]:.2f} at the lowest. So the solution suffers too. But at a stable rank "
-    f"of {middle.r:.2g} it is already {middle.alignment:.2f}, so much less isotropy than Assumption 2 "
-    "asks for may be enough."
+    f"{turned.alignment.iloc[0]:.2f} at the lowest. So the solution suffers too. The control "
+    rf"reaches {strong.alignment.mean():.2f}, so a large $\sigma_1$ is not the cause. At a stable rank "
+    f"of {middle.r:.2g} out of {n_classes}, the alignment is already {middle.alignment:.2f}. So "
+    "Assumption 2 may ask for much more isotropy than is needed."
 )
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
@@ -586,7 +593,7 @@ by_stable_rank = Estimate.read(turned, "alignment")
 
 
 def loses_alignment(changed):
-    return at_least(by_stable_rank[-1] - changed, 0.25, "the alignment that is lost")
+    return at_least(by_stable_rank[-1] - changed, 0.25, "the drop in alignment")
 
 
 chapter.claim(
@@ -637,6 +644,6 @@ small = chapter.sweep(four_classes, repeat=range(2 * n_sets))
 chapter.solution(
     f"Of the {len(small)} training sets that we could solve, {np.sum(small.sharper == 0)} have a task "
     "that the identity gets wrong. One such task is enough to make both bounds useless. Yet the trace "
-    f"ratio averages {Estimate.mean(small['T']):.2f}, where the most possible is {8**0.5:.2f}. So a "
-    "proof that rests on the worst margin gives out long before its conclusion does."
+    f"ratio averages {Estimate.mean(small['T']):.2f}, where the most possible is {8**0.5:.2f}. So the "
+    "solution can resemble the identity even where the proof says nothing."
 )
