@@ -14,6 +14,7 @@ import psutil
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
+from papermill.engines import NBClientEngine, NotebookExecutionManager, papermill_engines
 
 from isotropy_icl._devices import ONE_THREAD, free_memory, resolve_device, usable_cores
 from isotropy_icl.errors import IclError
@@ -37,6 +38,27 @@ class _OwnKernel(AsyncKernelManager):
     def kernel_spec(self) -> KernelSpec:
         argv = [sys.executable, *_START, "{connection_file}"]
         return KernelSpec(argv=argv, env=ONE_THREAD | _QUIET)
+
+
+class _SavingOnce(NBClientEngine):
+    """Papermill writes the whole notebook, with its figures, before and after every cell.
+
+    Its own switch for that would leave no notebook at all when a kernel dies.
+    """
+
+    @classmethod
+    def execute_managed_notebook(
+        cls, manager: NotebookExecutionManager, kernel_name: str, **options: object
+    ) -> None:
+        path = manager.output_path
+        manager.output_path = None
+        try:
+            super().execute_managed_notebook(manager, kernel_name, **options)
+        finally:
+            manager.output_path = path
+
+
+papermill_engines.register(_SavingOnce.__name__, _SavingOnce)
 
 
 def default_workers(profile: str, device: str) -> int:
@@ -101,6 +123,7 @@ def _execute(notebook: Notebook, parameters: Values, folder: Path) -> Notebook:
             notebook.content,
             str(path).replace("{", "{{").replace("}", "}}"),  # papermill reads it as a template
             parameters=parameters,
+            engine_name=_SavingOnce.__name__,
             kernel_name="python3",
             language="python",
             kernel_manager_class=_OwnKernel,
