@@ -100,10 +100,10 @@ def tail(samples, levels):
 
 
 # %% [markdown]
-# We try three functions whose mean and $L$ are known: one entry of $U$, the trace of $U$, and a
-# class's lead over a rival. For the lead, we cut two rows of $U$ in half and use them as centres. The
-# lead is one centre's squared length, minus its [overlap](../glossary.md#term-overlap), or inner
-# product, with the other.
+# We try three functions whose mean and $L$ are known: one entry of $U$, the trace of $U$, and one
+# class's lead over another. Their centres are the first halves of two rows of $U$. The lead is one
+# centre's squared length, minus its [overlap](../glossary.md#term-overlap), or inner product, with
+# the other.
 
 
 # %%
@@ -289,8 +289,8 @@ chapter.claim(
 # %% [markdown]
 # ## How far does one draw stray?
 #
-# A task has one rotation, and not the average of all. The next two lemmas bound how far one draw is
-# from that average. Besides the Frobenius norm, they use $\|A\|$, the largest
+# A task has just one rotation. The next two lemmas bound how far one draw is from the average.
+# Besides the Frobenius norm, they use $\|A\|$, the largest
 # [singular value](../glossary.md#term-singular-value) of $A$.
 #
 # > **Lemma 18** (the Hanson–Wright inequality). For a uniformly random unit vector $v$, the chance that
@@ -424,7 +424,7 @@ chapter.claim(
 # %% [markdown]
 # ## The four terms of the margin
 #
-# Now we can return to the model. **What has to go wrong for a rival class to outscore the right one?**
+# The *margin* is the right class's lead in score over a rival class. **What can make it negative?**
 #
 # The [query](../glossary.md#term-query) $x$, the point to be classified, is its class's centre $\mu_*$
 # plus noise $z'$. The model gives each class a score in proportion to $a^\top W x$, where $a$ is the
@@ -556,7 +556,7 @@ wrong_scale = {term: term_test(term, wrong=True) for term in [1, 2, 3, 4]}
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 chapter.say(
-    "The lemma allows a large deviation in 1% of the draws. For the four terms, we see at most "
+    "Our test allows a large deviation in 1% of the draws. For the four terms, we see at most "
     f"{listed(f'{highest(chances):.2%}' for chances in lemma_20.values())}."
 )
 chapter.claim(
@@ -588,9 +588,9 @@ chapter.claim(
 # $e^{-c\, r^2/K}$. This is how stable rank enters Theorem 5, the paper's bound on the error: $r$
 # compares the head start with the worst fluctuation.
 #
-# We watch that fluctuation for $W = I$ and 32 classes, on [flat](../glossary.md#term-flat-spectrum) and
-# [spiked](../glossary.md#term-spiked-spectrum) spectra. The head start is 1 throughout. For comparison
-# we draw $\sqrt K/r$, the width that the second part of the lemma's bound allows.
+# We watch that fluctuation for $W = I$, 32 classes and a head start of 1. A
+# [flat](../glossary.md#term-flat-spectrum) spectrum has $r$ equal values, then zeros. A
+# [spiked](../glossary.md#term-spiked-spectrum) one has one large value, then equal small ones.
 
 # %%
 shapes = {"spiked": icl.spiked_spectrum, "flat": icl.flat_spectrum}
@@ -642,8 +642,8 @@ chapter.say(
     f"start. At stable rank {ranks[-1]}, it strays by {flat.iloc[-1]:.0%} on a flat spectrum, and by "
     f"{spiked.iloc[-1]:.1%} on a spiked one. The lemma's width is an overestimate, because it treats "
     "every direction as the strongest. This book's "
-    "[Theorem E](error_exponents.ipynb#how-much-stable-rank-is-enough) improves the exponent from "
-    "$r^2/K$ to $r$."
+    "[Theorem E](error_exponents.ipynb#how-much-stable-rank-is-enough) improves $e^{-c r^2/K}$ to "
+    "$e^{-c r}$."
 )
 
 # %% [markdown]
