@@ -14,9 +14,9 @@
 # of each one tends to 0 as we scale it up. **Which of them does training pick?** Nothing in the loss
 # says, so the preference is called an [implicit bias](../glossary.md#term-implicit-bias).
 #
-# The paper's section 3.1 and appendix E give the answer: among matrices of one size, training picks
-# the one whose narrowest win is widest. The rest of the paper studies that single matrix. We follow
-# the proof in one small training run. Every step holds, but no real run comes near the limit.
+# The paper's section 3.1 and appendix E give the answer. Among matrices of one norm, training heads
+# for the one that makes the right class's smallest lead in score largest. We check the proof in one
+# small training run. It holds, but the weights approach that matrix extremely slowly.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -69,10 +69,10 @@ if n_steps < 100 or step_size <= 0:
 # added, so their [stable rank](../glossary.md#term-stable-rank) must grow with $K$. This is the
 # paper's Assumption 2.
 #
-# We count the identity's errors in $d = 2K$ dimensions. As a [control](../glossary.md#term-control),
-# we fix the stable rank, which also stops the centres from growing longer. The centres have a
+# We count the identity's errors in $d = 2K$ dimensions. Our centres have a
 # [spiked spectrum](../glossary.md#term-spiked-spectrum): one direction is strong, and the others are
-# equally weak.
+# equally weak. Their stable rank and their length both grow with $K$. As a
+# [control](../glossary.md#term-control), we hold both still.
 
 
 # %%
@@ -534,8 +534,8 @@ chapter.claim(
 # at most about $e^{-\theta \log t} = t^{-\theta}$. Since $\theta > 1$, these bounds have a finite sum
 # over all steps too. So the residual stays bounded, which proves Theorem 11.
 #
-# First we need $\tilde w$. Our loss is a mean over $B$ tasks, so Assumption 10 must be solved with
-# $\eta/B$ in the place of $\eta$.
+# First we solve Assumption 10 for $\tilde w$. We put $\eta/B$ for $\eta$, because our loss divides
+# by $B$.
 
 # %%
 alpha = solution.dual[:, 1:]  # [task, rival]
@@ -576,9 +576,9 @@ chapter.say(
 )
 
 # %% [markdown]
-# Now for the lemma itself. Multiply each push by $t^{\min(\theta, 2)}$. If the lemma is right, these
-# *rescaled* pushes stay below a constant. The paper gives no constant, so we allow the late ones ten
-# times the largest early one. The control is a guess that grows 1% too slowly.
+# Multiply each push by $t^{\min(\theta, 2)}$. Lemma 14 says that these *rescaled* pushes stay below
+# some constant. We take ten times the largest one early in the run, and test the later ones against
+# that. The control is a guess that grows 1% too slowly.
 
 # %%
 theta = np.min(features[~support] @ w_hat, initial=2)  # or 2, if that is less
