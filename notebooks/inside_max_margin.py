@@ -12,9 +12,9 @@
 # [Gradient descent](implicit_bias.ipynb#the-direction-converges-very-slowly) leads the model's weights
 # to the [max-margin solution](../glossary.md#term-max-margin-solution) $W_{MM}$. That matrix is fitted
 # to $B$ particular [tasks](../glossary.md#term-task). **Why should it work on a new one?** Because it
-# resembles the identity $I$, which simply compares the query with each class, whatever the task. We
-# find that the resemblance becomes close once there are more tasks than dimensions. The paper's bound
-# on the resemblance holds, and we sharpen it.
+# resembles the identity $I$, which simply compares a point with each class, whatever the task. The
+# resemblance becomes close once there are more tasks than dimensions. The paper's bound on the
+# resemblance holds, and we sharpen it.
 #
 # The paper's appendix G measures that resemblance by one number. For a $d \times d$ matrix $W$, the
 # [trace ratio](../glossary.md#term-trace-ratio) is
@@ -131,7 +131,7 @@ def averaged(table, by, *names):
 #
 # </details>
 #
-# The code below computes the six quantities, less their target and offset, and the six rates.
+# The code computes the rates, and each quantity minus its target and offset.
 
 
 # %%
@@ -191,8 +191,8 @@ def rates(top, S, d, across, within):
 # %% [markdown]
 # The theorem does not give $C$, so no single size can refute it. We find the $C$ that each training
 # set needs, and watch it as the problem grows. If a rate were too small, that $C$ would grow like a
-# power of the size. With a right rate, $C$ can still rise a little: a sum of three terms is most
-# generous when all three are alike.
+# power of the size. With a right rate, $C$ can still rise a little, because the three random terms
+# partly cancel until one dominates.
 #
 # A large problem tests only the largest term of a rate, so we grow the problem in three ways: with
 # more classes, with more dimensions at a strong signal, and with more dimensions at a weak one. The
@@ -287,7 +287,7 @@ chapter.claim(
     check=theorem_21("C"),
     evidence=f"We drew {len(repeats)} sets of six tasks at each size. In each panel, we divide $C$ "
     "at the two largest sizes by the highest $C$ at the three smallest.",
-    control=("too many random directions", theorem_21("wrong_C")),
+    control=("rates that are too small", theorem_21("wrong_C")),
 )
 
 # %% [markdown]
@@ -298,9 +298,9 @@ chapter.claim(
 # > **Appendix G.2.** Under Assumptions 2 to 4, the trace ratio of $W_{MM}$ is at least a constant
 # > times $\sqrt d / \xi$, where $\xi$ is of order $\max(d/B,\, L^2)$.
 #
-# "Of order" means up to a constant factor. So the alignment is at least of order $1/\xi$, which grows
-# with the tasks per dimension, $B/d$, until it reaches $1/L^2$. The three assumptions ask for training
-# tasks with a high [stable rank](../glossary.md#term-stable-rank), a strong signal and many classes.
+# "Of order" means up to a constant factor. So the alignment is at least of order $B/d$ or $1/L^2$,
+# whichever is smaller. The assumptions ask for a strong signal, many classes, and centres that spread
+# over many directions (a high [stable rank](../glossary.md#term-stable-rank)).
 #
 # The proof needs two numbers. The first, $\gamma$, is the identity's worst margin: the smallest
 # $\langle v, x \rangle$. The second, $h$, says how much the features overlap. Take one feature, and
@@ -319,7 +319,7 @@ chapter.claim(
 # $\sigma_1^4$, and two from different tasks have at most $L^2/d$ times that. So $h$ is at most of order
 # $\sigma_1^4\,(1/B + L^2/d)$, which is $\sigma_1^4\,\xi/d$.
 #
-# We solve training sets of many sizes, and measure their trace ratios.
+# We measure the trace ratio on training sets of many sizes.
 
 
 # %%
@@ -399,7 +399,7 @@ chapter.say(
 # These trace ratios obey the bound, even with 1 in the place of $L^2$. (The true $L^2$ makes the bound
 # so low that a test could hardly fail.) The paper gives no constant, so we fit one at the smallest
 # dimension. At the larger dimensions, every trace ratio must then reach three quarters of the fitted
-# bound. Likewise we fit on many tasks, and test on few.
+# bound. A second test fits on the large training sets, and checks the small ones.
 
 
 # %%
@@ -500,9 +500,8 @@ chapter.figure(
 chapter.say(
     f"The trace ratio grows like $B$ to the power {power_of_B('T').value:.2f}. On average, the sharper "
     f"bound reaches {np.mean(few.sharper / few['T']):.0%} of the measured value, and the paper's "
-    f"three steps reach {np.mean(few.three_steps / few['T']):.0%}. Their power of $B$ is "
-    rf"{power_of_B('three_steps').value:.2f} rather than 1, partly because $\gamma$ falls as tasks "
-    "are added."
+    f"bound {np.mean(few.three_steps / few['T']):.0%}. The paper's bound grows with the power "
+    rf"{power_of_B('three_steps').value:.2f}, not 1, partly because $\gamma$ falls as tasks are added."
 )
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
