@@ -19,8 +19,9 @@
 # 1. Sets of classes with a higher stable rank are easier to tell apart.
 # 2. Such sets also suffer less when some classes have many more examples than others.
 #
-# The paper tests both on three language models that we could not obtain. We test both on smaller
-# models, first with a sharper design of our own, and then with the paper's.
+# The paper tests both on three language models of 1 to 4 billion parameters, which we could not obtain.
+# We use GPT-2 (`gpt2` below), and three sizes of SmolLM2, from 135 million parameters to 1.7 billion.
+# We test them first with a sharper design of our own, and then with the paper's.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -53,7 +54,7 @@ import isotropy_icl as icl
 from isotropy_icl.chapter import Chapter, listed, literal, plots, plural
 from isotropy_icl.experiments import load_results, load_study
 from isotropy_icl.experiments.llm import PROFILES, prompt_table, short_names, trend_tables
-from isotropy_icl.experiments.paired import differences, slope
+from isotropy_icl.experiments.paired import PAPER_SLOPES, differences, slope
 from isotropy_icl.stats import Estimate, at_least, at_most, ratio_terms, rises, shows_effect
 
 chapter = Chapter(globals())
@@ -123,8 +124,8 @@ chapter.say(
 #
 # The geometry comes from the model itself. A model turns each piece of a word into a vector before it
 # reads it. A word's vector is the mean of its pieces', and a class's
-# [centre](../glossary.md#term-centre) is the mean of its words'. Subtract the seven centres' own
-# mean, and you can compute their stable rank. It is at most 6. The paper's two findings are:
+# [centre](../glossary.md#term-centre) is the mean of its words'. We subtract the mean of the seven
+# centres, which leaves at most 6 directions, and compute their stable rank. The paper's two findings are:
 #
 # > **Table 2.** Accuracy has a weak but significant positive correlation with stable rank,
 # > particularly when the labels are imbalanced.
@@ -134,12 +135,13 @@ chapter.say(
 # Each finding is a *slope*: the change in the accuracy, or in the gap, when the stable rank rises
 # by 1. These are the paper's own slopes for pattern 3.
 
-# %%
-PAPER = pd.DataFrame(
-    {"imbalanced": [0.0285, 0.0651, 0.0409], "gap": [-0.0405, -0.0431, -0.0489]},
-    index=["Llama-3.2-1B", "Qwen2.5-3B", "Phi-3-mini-4k"],
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
+papers = PAPER_SLOPES.reset_index(names="model")
+chapter.table(
+    papers.rename(columns={"imbalanced": "slope of the accuracy", "gap": "slope of the gap"}),
+    "The paper's own figures, from its Tables 2 and 3.",
+    number_format="+.4f",
 )
-PAPER.rename(columns={"imbalanced": "accuracy"})
 
 # %% [markdown]
 # ## How can we change the stable rank and keep the classes?
@@ -148,9 +150,9 @@ PAPER.rename(columns={"imbalanced": "accuracy"})
 # difference drowns the small effect of their geometry. So we compare the *same* classes, grouped in
 # two ways.
 #
-# Draw a *block* of 14 classes. There are 1,716 ways to split it into two sets of 7. Keep the splits
-# whose centres lie about equally far from their mean (they have a matched Frobenius norm), so that
-# only the shape differs. Of those, run the split with the highest stable rank and the split with the
+# Draw a *block* of 14 classes. There are 1,716 ways to split it into two sets of 7. The overall size of a
+# set's cloud of centres is its *Frobenius norm*. Keep the splits in which that size is about the same,
+# so that only the shape differs. Of those, run the split with the highest stable rank and the split with the
 # lowest. Both splits show and ask the very same words, and each class takes each count in turn.
 #
 # The answers come from the experiment `paired`. Its number of blocks and the two tests below were
@@ -256,8 +258,8 @@ if by_luck.low > 0 or by_luck.high < 0:
         "so by luck one time in twenty, which is why a card asks for 99.9%."
     )
 chapter.say(
-    f"In the control, which has {plural(null_changes['block'].nunique(), 'block')}, the second random "
-    f"split changes the same accuracy by {by_luck:+.3f}, in the mean over the models.{remark}"
+    f"In the control's {plural(null_changes['block'].nunique(), 'block')}, the two random splits differ "
+    f"in that accuracy by {by_luck:+.3f}, in the mean over the models.{remark}"
 )
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
@@ -273,8 +275,8 @@ for panel, outcome in zip(panels, OUTCOMES, strict=True):
     part = drawn[drawn["outcome"] == outcome]
     heights = part["row"]
     colors = [plots.COLORS[0]] * len(paired_models) + [plots.GREY]
-    if outcome in PAPER:
-        panel.axvspan(*PAPER[outcome].agg(["min", "max"]), color="#f3dfb8", linewidth=0)
+    if outcome in PAPER_SLOPES:
+        panel.axvspan(*PAPER_SLOPES[outcome].agg(["min", "max"]), color="#f3dfb8", linewidth=0)
     panel.axvline(0, color=plots.GREY, linewidth=0.8, gid="guide")
     panel.hlines(heights, part["slope_low"], part["slope_high"], colors=colors)
     panel.scatter(part["slope"], heights, c=colors, s=24, zorder=3)
@@ -289,36 +291,52 @@ chapter.figure(
     "middle panel's dots to the right of zero, and the last panel's to the left. The grey dots are "
     "the control, and should lie at zero.",
     alt="Each model's slope of the balanced accuracy, the imbalanced accuracy and the gap.",
-    data={"measured": drawn, "paper": PAPER.reset_index(names="model")},
+    data={"measured": drawn, "paper": papers},
 )
 
 # %% [markdown]
-# The test has three outcomes. The paper's trend *holds* in a model if the slope is clearly on the
-# paper's side of zero. *Clearly* means by a 99.9% interval, which is wider than the figure's, so a slope can
-# leave out zero in the figure and yet not pass. If it does not pass, and the interval also rules out the mean of the paper's three
-# slopes, then the trend *does not hold*: there is no effect as large as the paper's. Otherwise the
-# test is [inconclusive](../glossary.md#term-inconclusive).
+# Each model is judged by a 99.9% interval of its slope, which is wider than the figure's 95% interval.
+#
+# - The paper's trend *holds* if the whole interval is on the paper's side of zero.
+# - If not, it *does not hold* if the interval also rules out the mean of the paper's three slopes. Then
+#   there is no effect as large as the paper's.
+# - Otherwise the test is [inconclusive](../glossary.md#term-inconclusive).
+#
+# The card as a whole takes the worst of its models' verdicts.
 
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
+def answers(checks):
+    """The answer to the section's question, for each model."""
+    words = {True: "yes", False: "less than in the paper, if at all", None: "still open"}
+    parts = []
+    for passed, answer in words.items():
+        group = [literal(name) for name, check in checks.items() if check.passed is passed]
+        if group:
+            parts.append(f"For {listed(group)}, the answer is **{answer}**.")
+    return " ".join(parts)
+
+
 def judge_trend(name, statement, outcome, what):
     def test(table, **where):
         found = Estimate.read(table, "slope", outcome=outcome, **where)
-        return shows_effect(found, PAPER[outcome].mean(), what)
+        return shows_effect(found, PAPER_SLOPES[outcome].mean(), what)
 
+    checks = {each: test(effects, model=each) for each in paired_models}
+    chapter.say(answers(checks))
     chapter.claim(
         name,
         "This book",
         statement,
-        check={each: test(effects, model=each) for each in paired_models},
-        evidence=f"We compared two splits in each of {plural(len(changes), 'block')}, over all models.",
+        check=checks,
+        evidence=f"We compared two splits in each of up to {plural(n_blocks.max(), 'block')} a model.",
         control=("two random splits in place of the high and the low one", test(controls)),
     )
 
 
 def against_the_paper(outcome):
     """Where each model's 95% interval lies, beside the range of the paper's slopes."""
-    lowest, highest = PAPER[outcome].agg(["min", "max"])
+    lowest, highest = PAPER_SLOPES[outcome].agg(["min", "max"])
     groups = {}
     for row in effects[effects["outcome"] == outcome].itertuples():
         place = "overlaps that range"
@@ -450,7 +468,7 @@ for name, own in rows.groupby("model"):
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 designs = [
     f"{literal(row.model)} ({plural(len(subsets[row.model]), 'subset')}, each with "
-    f"{plural(row.n_prompts, 'prompt')} behind {plural(row.n_contexts, 'context')} a pattern)"
+    f"{row.n_prompts:,} queries and {plural(row.n_contexts, 'context')} for each pattern)"
     for row in rows.drop_duplicates("model").itertuples()
 ]
 absent = [literal(name) for name in design.models if name not in set(run.table["model"])]
@@ -499,35 +517,43 @@ def in_the_papers_form(trends):
     return pd.DataFrame(
         {
             "model": trends["model"],
-            "pattern": trends["pattern"],
+            "pattern": trends["pattern"].astype(str).str.replace("-", " minus "),
             "slope": shown("slope", "+z.3f"),
             "95% interval": shown("low", "+z.3f") + " to " + shown("high", "+z.3f"),
             "Pearson's r": shown("r", "+z.2f"),
-            "p (slope)": shown("p_slope", ".1g"),
+            "p (slope)": trends["p_slope"],
             "Spearman's ρ": shown("rho", "+z.2f"),
-            "p (ρ)": shown("p_rho", ".1g"),
+            "p (ρ)": trends["p_rho"],
         }
     )
 
 
-def agreement(trends, sign):
-    """How many of the last pattern's slopes are significant, on each side of zero."""
+def n_trends(trends, sign):
+    """How many of the last pattern's slopes are significant, and have this sign."""
     final = trends.groupby("model").tail(1)
     signs = np.sign(final.loc[final["p_slope"] < 0.05, "slope"])
-    return (
-        f"the paper's sign in {(signs == sign).sum()} of {plural(len(final), 'model')}, and the "
-        f"opposite sign in {(signs == -sign).sum()}"
-    )
+    return (signs == sign).sum() or "none"
 
 
-chapter.table(in_the_papers_form(table_2), "Our version of Table 2: accuracy against stable rank.")
+chapter.say(
+    f"Under pattern {last}, and by the paper's own test (p < 0.05), accuracy rises with stable rank in "
+    f"{n_trends(table_2, 1)} of {plural(len(models), 'model')}, and falls in {n_trends(table_2, -1)}."
+)
+chapter.table(
+    in_the_papers_form(table_2),
+    "Our version of Table 2: accuracy against stable rank. The columns r and ρ are two measures of "
+    "correlation. Each p is the chance of so strong a trend by luck alone.",
+    number_format=".1g",
+)
 if len(table_3):
-    chapter.table(
-        in_the_papers_form(table_3), "Our version of Table 3: the gap against stable rank."
-    )
     chapter.say(
-        f"Under pattern {last}, and by the paper's own test at the 5% level, the slope of the "
-        f"accuracy has {agreement(table_2, 1)}. The slope of the gap has {agreement(table_3, -1)}."
+        f"By the same test, the gap falls with stable rank in {n_trends(table_3, -1)} of them, and "
+        f"rises in {n_trends(table_3, 1)}."
+    )
+    chapter.table(
+        in_the_papers_form(table_3),
+        "Our version of Table 3: the gap between two patterns' accuracies, against stable rank.",
+        number_format=".1g",
     )
 
 # %% [markdown]
@@ -584,7 +610,7 @@ theirs = list(rows.loc[is_theirs, "model"].unique())
 
 def judge_table(number, statement, trends, compare, what):
     check = None
-    ran = f"The paper's {listed(PAPER.index)} were not run on its task here."
+    ran = f"The paper's {listed(PAPER_SLOPES.index)} were not run on its task here."
     if theirs:
         final = trends[trends["model"].isin(theirs)].groupby("model").tail(1)
         each = Estimate.between(final["slope"], final["low"], final["high"])

@@ -60,7 +60,7 @@ import isotropy_icl as icl
 from isotropy_icl.chapter import Chapter, listed, plots
 from isotropy_icl.experiments import load_results
 from isotropy_icl.experiments.llm import short_names
-from isotropy_icl.experiments.paired import differences
+from isotropy_icl.experiments.paired import PAPER_SLOPES, differences
 from isotropy_icl.stats import Estimate
 
 chapter = Chapter(globals(), n_tasks={"smoke": 1_000, "recorded": 100_000, "paper": 1_000_000})
@@ -351,8 +351,6 @@ def gain(model, prompt):
     return Estimate.mean(changes.loc[changes["model"] == model, prompt])
 
 
-PAPER_GAP_SLOPE = np.mean([-0.0405, -0.0431, -0.0489])  # from its Table 3
-
 paired = load_results("paired")
 unfinished = {unit.model for unit in paired.missing}
 changes = differences(paired.table[~paired.table["model"].isin(unfinished)])
@@ -361,12 +359,13 @@ models = list(changes["model"].unique())
 gains = chapter.sweep(gain, model=models, prompt=["balanced", "imbalanced"])
 
 mean_gains = gains.groupby("prompt")["gain"].mean()
+expected = PAPER_SLOPES["gap"].mean() * changes["stable_rank"].mean()
 chapter.say(
     f"In the mean over the models, the high grouping changes the accuracy by "
     f"{mean_gains['imbalanced']:+.3f} behind imbalanced prompts, and by {mean_gains['balanced']:+.3f} "
     "behind balanced ones. So the gap between them changes by "
     f"{Estimate.mean(changes.groupby('block')['gap'].mean()):+.3f}, with its 95% interval. The paper's "
-    f"models would have it change by about {PAPER_GAP_SLOPE * changes['stable_rank'].mean():+.3f}."
+    f"models would have it change by about {expected:+.3f}."
 )
 figure, axes = plots.panels(height=3.4)
 for shift, (prompt, own) in zip([-0.18, 0.18], gains.groupby("prompt"), strict=True):

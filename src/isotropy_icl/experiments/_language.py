@@ -14,6 +14,7 @@ from pydantic import AfterValidator, Field
 
 from isotropy_icl._checks import Array, Indices
 from isotropy_icl.errors import InputError
+from isotropy_icl.language.folders import Planned, fingerprint
 from isotropy_icl.runs.experiment import Json, Record, Result, Settings
 from isotropy_icl.tables import Words
 
@@ -58,14 +59,8 @@ Precision = Literal["float32", "bfloat16"]
 Seed = Annotated[int, Field(ge=0)]
 
 
-class ModelUnit(Protocol):
-    """A unit that asks one model."""
-
-    @property
-    def model(self) -> str: ...
-
-    @property
-    def fingerprint(self) -> str | None: ...
+class ModelUnit(Planned, Protocol):
+    """A unit that asks one model, in a precision of its own."""
 
     @property
     def dtype(self) -> Precision: ...
@@ -117,8 +112,6 @@ def short_names(models: Iterable[str]) -> dict[str, str]:
 
 def unit_fields(settings: Settings, shared: type[Settings], model: str) -> dict[str, Json]:
     """What all of one model's units have: the model, and the settings of the class ``shared``."""
-    from isotropy_icl.language.folders import fingerprint
-
     fields = settings.model_dump(include=set(shared.model_fields))
     return fields | {"model": model, "fingerprint": fingerprint(model)}
 

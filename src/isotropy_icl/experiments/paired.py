@@ -49,6 +49,12 @@ CHAPTER = "language_models"
 PARAMETER = "paired_settings"  # the chapter's `settings` are those of the experiment llm
 CPU_WORKERS = 1  # each holds a whole model
 
+# The paper's own slopes under pattern 3, from its Tables 2 and 3.
+PAPER_SLOPES = pd.DataFrame(
+    {"imbalanced": [0.0285, 0.0651, 0.0409], "gap": [-0.0405, -0.0431, -0.0489]},
+    index=["Llama-3.2-1B", "Qwen2.5-3B", "Phi-3-mini-4k"],
+)
+
 _ARROW = "->"
 _MOST_CLASSES = 10  # in a set: all 92,378 splits of a block of 20 are compared
 _BLOCK, _SPLITS, _SEATING, _WORDS, _LINES = range(5)  # random streams

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Protocol
 
 from isotropy_icl.errors import InputError
 
@@ -26,6 +27,16 @@ _CLASSIFIER = re.compile(rb'\{\s*"format":\s*\d+,\s*"model":')
 
 # Pathlib would raise for ``~old`` and for a very long name, and take "" for this folder.
 locate = os.path.expanduser
+
+
+class Planned(Protocol):
+    """A unit of an experiment that names its model."""
+
+    @property
+    def model(self) -> str: ...
+
+    @property
+    def fingerprint(self) -> str | None: ...
 
 
 def is_folder(name: str) -> bool:

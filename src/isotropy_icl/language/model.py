@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, islice
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -154,21 +154,11 @@ def _as_arrays(answers: list[Answer]) -> Decoded:
     return Decoded(predicted, log_probs)
 
 
-class Planned(Protocol):
-    """A unit of an experiment that names its model."""
-
-    @property
-    def model(self) -> str: ...
-
-    @property
-    def fingerprint(self) -> str | None: ...
-
-
 _held: dict[tuple[object, ...], LanguageModel] = {}
 
 
 def held_model(
-    unit: Planned, dtype: str, device: Device, chat_template: bool = False
+    unit: folders.Planned, dtype: str, device: Device, chat_template: bool = False
 ) -> LanguageModel:
     """A unit's model, as it was when the unit was planned. A worker holds one at a time."""
     key = (unit.model, unit.fingerprint, dtype, device, chat_template)
