@@ -11,9 +11,9 @@
 #
 # A model is shown a few labelled examples, and must then classify a new point. The paper's theorems are
 # about one layer of [linear attention](../glossary.md#term-linear-attention) that does so, with most of its
-# weights fixed by hand. A real transformer has a softmax, several heads, feed-forward
-# layers and depth, and all of it is trained. **Does it too do worse when the classes crowd together, and
-# when some labels are rare? And when it does, is the task to blame, or the model?**
+# weights fixed by hand. That layer does worse when the classes crowd together, and when some labels are
+# rare. A real transformer has a softmax, several heads, feed-forward layers and depth, and all of it is
+# trained. **Does it have the same two weaknesses? And if so, is the task to blame, or the model?**
 #
 # The first question is the paper's (appendix J.1), and the answer is yes. The second is this book's.
 # [We find](#how-far-is-attention-from-the-best-rule) that the model is mostly to blame: a short formula
@@ -49,7 +49,8 @@ chapter = Chapter(globals())
 # A [prompt](../glossary.md#term-prompt) holds labelled examples of $K$ classes. Each example is its class's
 # [centre](../glossary.md#term-centre) plus noise, and becomes one token: the input, followed by its
 # one-hot label. The [query](../glossary.md#term-query) is a last token with a blank label, which the model
-# must fill in. There is no positional encoding, so the order of the examples cannot matter.
+# must fill in. There is no positional encoding, so the order of the examples cannot matter. Each
+# [task](../glossary.md#term-task) has its own centres, prompt and query.
 #
 # Training is too slow for a page, so we read the records that `isotropy-icl run` leaves. A *run* is one
 # model trained from one random seed. The manual shows [how to train your own](../manual/experiments.md#train-your-own),
@@ -75,15 +76,15 @@ energies = [f"{unit.energies[0]:g} for $K = {K}$" for K, unit in units.items()]
 chapter.say(
     f"""
     Each layer has {plural(setup.heads, "head")} and width {setup.width}, and the inputs have
-    $d = {setup.dim}$ dimensions. A model trains for {setup.steps:,} steps on one kind of task, with
+    $d = {setup.dim}$ dimensions. A model trains for {setup.steps:,} steps on prompts with
     {setup.examples_per_class} examples of every class. {ending}
 
     The test then changes two things. The first is the centres'
     [stable rank](../glossary.md#term-stable-rank), which is 1 if they all lie on one line, and $K$
     if they are equally long and at right angles. We lower it as the paper does, with a
-    [spiked spectrum](../glossary.md#term-spiked-spectrum): one direction grows, and the others
-    shrink alike. The centres' total squared length, their [energy](../glossary.md#term-energy) $F$,
-    stays at {listed(energies)}. The second change is how many examples each class has.
+    [spiked spectrum](../glossary.md#term-spiked-spectrum): the centres stretch along one direction, and
+    shrink equally along the others. Their total squared length, the
+    [energy](../glossary.md#term-energy) $F$, stays at {listed(energies)}. The second change is how many examples each class has.
     """
 )
 
@@ -104,7 +105,7 @@ asked = [f"the smallest {unit.minority_classes} for $K = {K}$" for K, unit in un
 chapter.table(
     pd.DataFrame(columns).reset_index(names="pattern"),
     "The patterns tested on this page. In the paper's test, the query comes from a small class, "
-    f"where imbalance should hurt. It is one of {listed(asked)}.",
+    f"where imbalance should hurt. That class is one of {listed(asked)}.",
 )
 
 # %% [markdown]
@@ -163,10 +164,10 @@ chapter.figure(
 # - its *gain* in accuracy from the lowest stable rank to the highest, averaged over the patterns;
 # - its *drop* in accuracy from the first pattern to the last, averaged over the stable ranks.
 #
-# We ask that each be at least 0.05. We also ask that accuracy never clearly moves the wrong way from one
-# stable rank or pattern to the next. In this book, *clearly* means with 99.9% confidence. A
-# test like this needs a [control](../glossary.md#term-control), a wrong model that must fail it. Ours is
-# a simulated model that has the run's mean accuracy at every stable rank and pattern.
+# To pass, the mean gain and the mean drop must each be at least 0.05. Also, accuracy must never clearly move
+# the wrong way from one stable rank or pattern to the next. In this book, *clearly* means with 99.9% confidence.
+# A test like this needs a [control](../glossary.md#term-control), a wrong model that must fail it. Ours is
+# a simulated model that is right as often as the run, but whose accuracy ignores stable rank and pattern.
 
 
 # %%
@@ -208,13 +209,25 @@ def span(changes):
     return f"{by_model.min():.2f} to {by_model.max():.2f}"
 
 
+def first_to_last(own, column):
+    means = own.groupby(column).accuracy.mean()
+    return f"from {means.iloc[0]:.0%} to {means.iloc[-1]:.0%}"
+
+
+for K, own in tests.groupby("n_classes"):
+    chapter.say(
+        f"**With $K = {K}$, raising the stable rank takes the transformers' mean accuracy "
+        f"{first_to_last(own, 'stable_rank')}.** Going from balanced prompts to the most imbalanced "
+        f"takes it {first_to_last(own, 'pattern')}."
+    )
+
 gains = change_along("stable_rank")
 drops = -change_along("pattern")
 if len(tests):
     chapter.say(
         f"Of {plural(len(gains), 'run')}, {sum(gains > 0)} gain accuracy with stable rank, and "
-        f"{sum(drops > 0)} lose it with imbalance. Depending on the model, the mean gain is "
-        f"{span(gains)}, and the mean drop is {span(drops)}."
+        f"{sum(drops > 0)} lose it with imbalance. The card below tests each $K$ and depth separately. "
+        f"Their mean gains range from {span(gains)}, and their mean drops from {span(drops)}."
     )
 chapter.claim(
     "figure-1",
@@ -222,7 +235,7 @@ chapter.claim(
     "Trained softmax transformers gain accuracy with stable rank, and lose it with label imbalance.",
     check=trends(tests) or None,
     evidence=f"The test covers {plural(len(gains), 'run')}.",
-    control=("a model that is indifferent to both", trends(indifferent)),
+    control=("a model whose accuracy depends on neither", trends(indifferent)),
 )
 
 # %% [markdown]
@@ -375,8 +388,8 @@ for K, unit in units.items():
 chapter.claim(
     "bayes-rule",
     "This book",
-    "On the paper's balanced test, low stable rank hurts attention far more than it hurts the task: at "
-    "the lowest stable rank, the Gaussian Bayes rule makes under half of each trained model's errors.",
+    "On the paper's balanced test at the lowest stable rank, most of attention's errors are avoidable: "
+    "the Gaussian Bayes rule makes under half as many errors as each trained model.",
     check=error_ratios("Gaussian Bayes") or None,
     evidence=f"Each seed gives one ratio, from {setup.test_tasks:,} tasks. The errors above are "
     f"means over {plural(trained.seed.nunique(), 'seed')}.",
@@ -393,7 +406,9 @@ chapter.claim(
 #
 # ### Does it take the best rule to beat them?
 #
-# The Gaussian Bayes rule is told the energy and the size of the noise. The nearest mean is told nothing.
+# No, the nearest mean beats the transformers too. Unlike the Gaussian Bayes rule, it needs to know neither
+# the energy nor the size of the noise.
+#
 # We average each classifier's accuracy over all of Figure 1's patterns and stable ranks. For each seed, we
 # take the transformer of whichever depth does best. The nearest mean's *lead* is its own average accuracy
 # minus that transformer's.
@@ -500,7 +515,8 @@ chapter.say(
     {imbalanced["linear attention"]:.2f} to {imbalanced["class mean"]:.2f}. **Low stable rank hurts
     because attention uses overlaps:** at stable rank {low_rank:g} and pattern 1, distances take the accuracy from
     {low["class mean"]:.2f} to {low["nearest mean"]:.2f}. Allowing for doubt matters most when both
-    troubles meet. There it takes the accuracy from {both["nearest mean"]:.2f} to {both["Gaussian Bayes"]:.2f}.
+    troubles meet: at stable rank {low_rank:g} and pattern {last_pattern}, it takes the accuracy
+    from {both["nearest mean"]:.2f} to {both["Gaussian Bayes"]:.2f}.
     """
 )
 
@@ -510,8 +526,9 @@ chapter.say(
 # ## What happens on a pattern of your own?
 #
 # The weights of seed 0 are kept, so you can try a trained model on any prompt. Set `own_counts` at the top
-# of the notebook. By default we try one large class and a single example of each other class, at the
-# middle stable rank. The query comes from the last class.
+# of the notebook, for example to `[8, 4, 1, 1, 1]`. The query comes from the last class, at the middle
+# stable rank. By default we try one large class and a single example of each other class. A model that
+# gives the large class more votes will then often be wrong.
 
 # %%
 n_own = len(own_counts) if own_counts else max(units)
@@ -572,7 +589,7 @@ chapter.solution(
 
 # %% [markdown]
 # **Exercise 2.** The paper trains its five-class models at energy 240, but tests them at 120.
-# `runs.softmax.table` has both. How much accuracy does the lower energy cost?
+# `runs.softmax.table` has both. How much more accurate are the models at the higher energy?
 
 # %% tags=["solution"] jupyter={"source_hidden": true}
 costs = []
@@ -586,7 +603,7 @@ for K, tested in runs.softmax.table.groupby("n_classes"):
             f"{change:+.3f} (95% interval, {plural(len(by_energy), 'seed')})."
         )
 chapter.solution(
-    "A lower energy puts the centres closer together against the same noise. "
+    "A higher energy puts the centres further apart, while the noise stays the same. "
     + (" ".join(costs) or "No run on this page was tested at two energies.")
 )
 
