@@ -9,8 +9,9 @@
 # %% [markdown]
 # # What attention learns
 #
-# Attention scores an example $x'$ against the [query](../glossary.md#term-query) $x$ by $x'^\top W x$, where
-# $W$ is a trained matrix. The paper's proofs need $W$ to be close to a multiple of the identity, so that the
+# A model is shown labelled examples, and must classify a new point $x$, the [query](../glossary.md#term-query).
+# Attention gives each example $x'$ the score $x'^\top W x$, where $W$ is a trained matrix.
+# The paper's proofs need $W$ to be close to a multiple of the identity, so that the
 # score is the plain [overlap](../glossary.md#term-overlap), or dot product, of the two inputs. **Does
 # training find such a matrix, even inside a softmax transformer? And does that explain the transformer's
 # mistakes?**
@@ -50,7 +51,8 @@ chapter = Chapter(globals(), n_tasks={"smoke": 100, "recorded": 1000, "paper": 2
 # %% [markdown]
 # We look at the weights of [the last chapter's runs](softmax_transformers.ipynb#how-are-the-transformers-trained-and-tested).
 # A *run* is one model, with $K$ classes and inputs of $d$ dimensions, trained from one random seed. Runs
-# of one seed share their [tasks](../glossary.md#term-task), so we count each seed as one observation.
+# with the same seed see the same [tasks](../glossary.md#term-task), so they are not independent. We
+# therefore count each seed as one observation.
 
 # %%
 chosen = {"n_classes": n_classes, "depth": depth, "seeds": seeds}
@@ -81,7 +83,7 @@ def over_seeds(table, column):
 #
 # There is a short reason to expect that. The tasks look the same after any rotation of the inputs, so the
 # expected loss cannot tell $W$ from a rotated copy. The loss is also convex in $W$, so averaging all those
-# copies can only lower it. And that average is a multiple of the identity.
+# copies can only lower it. That average is a multiple of the identity, so no other $W$ does better.
 #
 # The paper judges its heat maps by eye. We measure the [alignment](../glossary.md#term-alignment), which is
 # the cosine of the angle between $W$ and the identity, with each matrix read as one long vector. It is 1 for
@@ -226,11 +228,12 @@ chapter.figure(
 )
 
 # %% [markdown]
-# The paper shows one run, and other runs cannot contradict what it saw there. We ask whether *every*
-# run ends that way, so a single layer without a positive head is enough to say no. Such a layer can still
-# work: a negative head attends to the examples *least* like the query, so the query's class is the one
-# that is missing from what the head collects. Bear in mind that the paper may define $W$ differently, or
-# start from other weights.
+# The paper shows one run, with a positive head in every layer. We ask whether *every* run ends that way,
+# so a single layer without a positive head is enough to say no. That would not contradict the paper's own
+# run. The paper may also define $W$ differently, or start from other weights.
+#
+# A layer without a positive head can still work. A negative head attends to the examples *least* like the
+# query, so the model can answer with the class that gets the least attention.
 
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
@@ -249,7 +252,7 @@ if len(layers):
         f"Of {plural(len(like_paper), 'run')}, {like_paper.sum()} have a positive head in every layer, "
         f"like the paper's. The share of layers that have one is {listed(shares)}. Of the "
         f"{plural(len(lacking), 'layer')} without one, {sum(lacking.lowest < -0.5)} have a negative head. "
-        f"In the worst layer, even the highest alignment is {layers.highest.min():.3f}."
+        f"In the worst layer, no head's alignment is above {layers.highest.min():.3f}."
     )
 
 every_layer = at_least(layers.highest, 0.5, "the alignment of a layer's best head")
@@ -281,10 +284,11 @@ chapter.claim(
 # [the last chapter's four rules](softmax_transformers.ipynb#where-does-attention-lose-its-accuracy): linear
 # attention, the class mean, the nearest mean and the Gaussian Bayes rule.
 #
-# Two good classifiers agree simply by both being right. So we use the hardest test: the last and most
-# imbalanced [pattern](../glossary.md#term-pattern) of examples, at the lowest [stable rank](../glossary.md#term-stable-rank), and we also
-# look at the transformer's mistakes alone. We say that a rule *explains* a transformer if it gives the very
-# same wrong answer in at least three quarters of those mistakes.
+# Two good classifiers agree simply by both being right, so we look at the transformer's mistakes. To get
+# many mistakes, we use the hardest test. It has the last [pattern](../glossary.md#term-pattern), whose
+# classes are the most unequal in size. It also has the lowest [stable rank](../glossary.md#term-stable-rank),
+# where the classes crowd near one line. A rule *explains* a transformer if it gives the very same wrong
+# answer in at least three quarters of those mistakes.
 
 
 # %%
@@ -390,9 +394,9 @@ if len(one_layer):
 for kept in runs.kept:
     if kept.unit.depth == 1 and beta_of(kept) < 0:
         chapter.say(
-            rf"The one-layer run for $K = {kept.unit.n_classes}$ has a negative $\beta$, so it favours "
-            "the class that gets the least attention. That leans toward small classes, while linear "
-            "attention leans toward large ones."
+            rf"The one-layer run for $K = {kept.unit.n_classes}$ has a negative $\beta$: it favours "
+            "the class that gets the least attention. So this run leans toward small classes, unlike "
+            "linear attention, which leans toward large ones."
         )
 chapter.claim(
     "one-layer-kernel",
@@ -446,8 +450,9 @@ chapter.claim(
 #
 # ## Why does one layer trail the nearest mean?
 #
-# We can now use the kernel rule as a stand-in for one layer, and repair it. It differs from the
-# [nearest mean](../glossary.md#term-nearest-mean) in two ways, and each has a fix.
+# The [nearest mean](../glossary.md#term-nearest-mean) names the class whose average example is closest to
+# the query. We use the kernel rule as a stand-in for one layer. It differs from the nearest mean in two
+# ways, and each has a fix. The first fix turns out to matter most.
 #
 # - **Counts.** It adds up the attention of a class's $S_k$ examples, where it should average. The fix
 #   takes $\ln(S_k)/\beta$ off the class's score.
@@ -455,8 +460,8 @@ chapter.claim(
 #   attention than one that is closer to the query. The fix puts $-\|x_j - x\|^2/2$ in place of $x_j \cdot x$.
 #
 # A rule's *shortfall* is the accuracy of the nearest mean minus its own. We measure it on the paper's test
-# of the last pattern, at the middle stable rank, with the $\beta$ of each one-layer run. There every query
-# is from a small class, so a rule that leans toward small classes can have a shortfall below zero. As a
+# of the last pattern, at the middle stable rank, with the $\beta$ of each one-layer run. Every query in that
+# test is from a small class. A shortfall below zero means that the rule beats the nearest mean there. As a
 # [control](../glossary.md#term-control), we also apply both fixes with the wrong counts, by giving each
 # class the count of another.
 
@@ -529,9 +534,9 @@ def closes(by_counts, by_both):
 for K, own in fixes.groupby("n_classes"):
     mean = own[FIXES].mean().round(2) + 0.0  # no minus sign before a zero
     chapter.say(
-        f"For $K = {K}$, the mean shortfall is {mean['no fix']:.2f}. Fixing the lengths leaves "
-        f"{mean['lengths']:.2f}, fixing the counts leaves {mean['counts']:.2f}, and both together "
-        f"leave {mean['both']:.2f}."
+        f"For $K = {K}$, the kernel rule's mean shortfall is {mean['no fix']:.2f}. It becomes "
+        f"{mean['counts']:.2f} if we fix the counts, {mean['lengths']:.2f} if we fix the lengths, and "
+        f"{mean['both']:.2f} if we fix both."
     )
 chapter.claim(
     "fixes-close-the-gap",
@@ -551,8 +556,9 @@ if gains:
     changes = [f"{gain:+.2f} for $K = {K}$" for K, gain in gains.items()]
     chapter.say(
         "Those fixes repair the stand-in. A real transformer is harder to repair, because the weights "
-        r"after the head can rescale its output, or flip its sign. Taking $\ln S_k$ off the one-layer models' own outputs "
-        f"changes their accuracy on the last pattern by {listed(changes)} (95% intervals)."
+        r"after the head can rescale its output, or flip its sign. We tried taking $\ln S_k$ off the "
+        "one-layer transformers' own score for each class. "
+        f"That changes their accuracy on the last pattern by {listed(changes)} (95% intervals)."
     )
 
 # %% [markdown]
@@ -580,12 +586,13 @@ if gains:
 # >
 # > $$C \exp\Big(-c \min\Big(\frac{T^2 t}{K},\ T,\ t\Big) \frac{t}{K}\Big).$$
 #
-# In words, the rival wins less often when the stable rank is high, and imbalance acts like a lower stable rank.
+# Here $C$ and $c$ are constants that the paper does not give. In words, the rival wins less often when the
+# stable rank is high, and imbalance acts like a lower stable rank.
 #
-# We take each run whose first layer has a positive head, and compute that head's scores without noise. The
-# paper does not give its constants. So we set $C = 1$, and fit $c$ on the contests in which the rival has no
-# more examples than the query's class: we take the largest $c$ for which the bound holds there. We then test
-# the bound, and the formula for the mean margin, on the contests in which the rival has more examples.
+# We take each run whose first layer has a positive head, and compute that head's scores without noise. We
+# set $C = 1$. We fit $c$ on the contests in which the rival has no more examples than the query's class, by
+# taking the largest $c$ for which the bound holds there. We then test the bound, and the formula for the
+# mean margin, on the contests in which the rival has more examples.
 
 
 # %%
@@ -655,7 +662,7 @@ chapter.figure(
     "phi",
     caption="A dot for each run, stable rank and ratio of counts. The bound says that the dots lie under "
     f"the dashed line, and {sum(dots.rate > dots.bound)} of {len(dots):,} lie above it. Each dot has "
-    "sampling error, so the card judges each seed's total.",
+    "sampling error, so the test below adds up the wins of each seed.",
     alt="A larger rival's rate of wins against the fitted bound.",
     data=dots,
 )
@@ -683,11 +690,10 @@ def percentages(ratios):
 
 if len(contests):
     chapter.say(
-        "We count the contests that a larger rival wins without noise. As a share of the wins that the "
-        f"bound allows, they come to {percentages(ratio_of('wins', 'allowed'))}, where anything up to "
-        "100% obeys the bound. But the noise that the paper leaves out does matter. With noise the "
-        "rivals win more often, and the wins without noise are only a part of that larger number: "
-        f"{percentages(ratio_of('wins', 'noisy_wins'))}."
+        "The bound holds if larger rivals get at most 100% of the wins that it allows them. Without "
+        f"noise, they get {percentages(ratio_of('wins', 'allowed'))}. But the noise that the paper "
+        "leaves out does matter. Removing it cuts the rivals' wins to a fraction of their real "
+        f"number: {percentages(ratio_of('wins', 'noisy_wins'))}."
     )
 chapter.claim(
     "softmax-bound",
@@ -708,9 +714,9 @@ chapter.claim(
 # [retained share](../glossary.md#term-retained-share): its accuracy on the last pattern, divided by that on
 # the first. Does each rise from the lowest stable rank to the highest?
 #
-# Each of these two tests has a wrong head as its control. For accuracy, it is the kernel rule with $W$ moved one place
-# off its diagonal. For robustness, it is a kernel rule that leans hard toward the rarest class, with
-# $-10 \ln S_k$ where the paper has $+\ln S_k$.
+# Each test has a control: a wrong head that should show no rise. For accuracy, the control is a kernel rule
+# that multiplies each coordinate of an example by the wrong coordinate of the query. For robustness, it is a
+# kernel rule that leans hard toward the rarest class, with $-10 \ln S_k$ where the paper has $+\ln S_k$.
 
 
 # %%
@@ -770,7 +776,7 @@ chapter.figure(
     figure,
     "robustness",
     caption="The positive head's accuracy and retained share, with 95% bands over seeds. The dashed "
-    "curves are the whole transformer's, which the card does not judge.",
+    "curves show the whole transformer, for comparison only.",
     alt="A head's accuracy and its retained share, each against stable rank.",
     data=curves,
 )
@@ -819,16 +825,16 @@ by_mix = mixes.pivot_table("accuracy", "seed", "mix")
 cure = Estimate.mean(by_mix.counts - by_mix.balanced)
 chapter.solution(
     f"""
-    Only in part. With $K = 10$, one layer and pattern 5, random counts add {cure:.2f} to an accuracy
-    of {by_mix.balanced.mean():.2f} (95% interval, {len(by_mix)} seeds). The nearest mean gets
-    {mixes.nearest_mean_accuracy.mean():.2f}.
+    Only in part. With $K = 10$, one layer and pattern 5, balanced training gives an accuracy of
+    {by_mix.balanced.mean():.2f}. Training on random counts adds {cure:.2f} (95% interval,
+    {len(by_mix)} seeds). The nearest mean gets {mixes.nearest_mean_accuracy.mean():.2f}.
     """
 )
 
 # %% [markdown]
-# **Exercise 2.** What decides whether a head is positive or negative: the task, or the first weights? The
-# recorded experiment `initialisation` repeats short runs, with the attention's output matrix negated at
-# the start.
+# **Exercise 2.** What decides whether a head is positive or negative: the task, or the initial weights? The
+# recorded experiment `initialisation` trains short runs in pairs. The two start from the same weights,
+# except that one has the attention's output matrix negated.
 
 # %% tags=["solution"] jupyter={"source_hidden": true}
 starts = load_results("initialisation").table.query("depth == 1")
@@ -836,10 +842,10 @@ signs = starts.pivot_table("trace_ratio", [*SEED, "head"], "start")
 flips = (signs.usual * signs.negated < 0).groupby(SEED)
 chapter.solution(
     f"""
-    Not the task. The negated start is exactly as likely as the usual one. So if the task decided a
-    head's sign, both starts would give the same sign. But the share of heads that change sign is
+    Not the task. Random initial weights are as likely to be the negated ones as the usual ones. If the task
+    decided a head's sign, both runs of a pair would end with the same sign. But the share of heads that change sign is
     {Estimate.share(flips.sum(), flips.size()):.2f} (95% interval, {len(flips)} pairs of runs). So the
-    paper's run may also owe its signs to its start.
+    paper's run may also owe its signs to its initial weights.
     """
 )
 
@@ -864,6 +870,6 @@ if runs.kept:
     answer = (
         f"For $K = {deep.unit.n_classes}$ and {plural(deep.unit.depth, 'layer')}, the best of "
         f"{len(repeats)} kernel rules repeats a share {most:.2f} of the mistakes (95% interval, "
-        f"{n_tasks:,} tasks). To explain the model it would need 0.75."
+        f"{n_tasks:,} tasks). A rule needs a share of 0.75 to explain the model."
     )
 chapter.solution(answer)
