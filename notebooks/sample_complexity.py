@@ -9,16 +9,17 @@
 # %% [markdown]
 # # How many examples are needed?
 #
-# A [prompt](../glossary.md#term-prompt) shows $S$ examples from each of $K$ classes. Theorem 5 says how
-# large $S$ must be for [linear attention](../glossary.md#term-linear-attention) to classify a new point.
+# A [prompt](../glossary.md#term-prompt) shows $S$ examples from each of $K$ classes. The paper's Theorem 5
+# says how large $S$ must be for [linear attention](../glossary.md#term-linear-attention) to classify a new point.
 # **Could a cleverer learner manage with far fewer, and what sets the number?**
 #
-# The paper says that no learner can. That is right on the [spectra](../glossary.md#term-spectrum) that
-# it tests, but not on all. This chapter then goes further. It proves that in high dimension, and with a
-# strong signal, the number of examples that the best learner needs is set by the
-# [participation ratio](../glossary.md#term-participation-ratio) and not by the
-# [stable rank](../glossary.md#term-stable-rank), with one kind of exception. It ends with one formula
-# that covers every spectrum, the exceptions included.
+# The paper says that no learner can. We find that it depends on the [spectrum](../glossary.md#term-spectrum),
+# which says how far the classes spread along each direction. The paper is right on the spectra that it tests.
+# But if all the classes lie in a small share of the directions, a learner can need far fewer examples.
+#
+# The paper counts those directions by the [stable rank](../glossary.md#term-stable-rank). In high dimension,
+# and with classes far apart, we prove that another count usually sets the number of examples: the
+# [participation ratio](../glossary.md#term-participation-ratio). We end with one formula that covers every spectrum.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -73,15 +74,16 @@ def shown(number, spec=".2f"):
 # ## Why should so many examples be needed?
 #
 # Each example is its class's [centre](../glossary.md#term-centre) plus standard Gaussian noise, in $d$
-# dimensions. So is the [query](../glossary.md#term-query), the point to be classified. The centres have
-# [singular values](../glossary.md#term-singular-value) $\lambda_1 \ge \dots \ge \lambda_K$. Their
+# dimensions. So is the [query](../glossary.md#term-query), the point to be classified. Stack the centres
+# as the rows of a matrix. Its [singular values](../glossary.md#term-singular-value)
+# $\lambda_1 \ge \dots \ge \lambda_K$ are the spectrum. Their
 # [energy](../glossary.md#term-energy) is $F = \sum_i \lambda_i^2$, and the
 # [signal](../glossary.md#term-signal) $m = F/K$ is the mean squared length of a centre.
 #
 # The average of a class's $S$ examples misses its centre by about $1/\sqrt S$ in each of the $d$
 # coordinates. So its inner product with the query, which we call their
 # [overlap](../glossary.md#term-overlap), is off by about $\sqrt{d/S}$. If two centres are a distance
-# $\Delta$ apart, the right one's overlap leads by about $\Delta^2$. For the lead to beat the noise, $S$ must
+# $\Delta$ apart, the right class's overlap leads by about $\Delta^2$. For the lead to beat the noise, $S$ must
 # be at least about $d/\Delta^4$. The paper's appendix D takes this requirement from
 # [Giraud and Verzelen](../related-work.md#giraud2019partial), and then shows that $\Delta$ cannot be large.
 #
@@ -140,7 +142,8 @@ chapter.claim(
 #
 # ## Does linear attention follow the scale?
 #
-# The scale exceeds one example only if $d > m^2$, so we need a huge $d$, and a shortcut to afford it. Our
+# Yes, up to a constant factor that we measure below. The scale exceeds one example only if $d > m^2$. So
+# the test needs a huge $d$, and a shortcut to afford it. Our
 # learners use only inner products with the $K$ class averages. The centres take up $K$ coordinates. In
 # all the others the averages are $K$ vectors of pure noise, and so they fit in $K$ more coordinates.
 #
@@ -203,8 +206,9 @@ class Tasks:
 # %% [markdown]
 # A *learner* gives each class a score, and answers the class with the highest. Linear attention's score
 # is the overlap, measured through its trained matrix $W$. We use $W = I$, which
-# [the trained matrix resembles](inside_max_margin.ipynb#from-inner-products-to-the-trace-ratio). Then we search for the $S$ at which the
-# [K-way error](../glossary.md#term-K-way-error), the share of wrong answers, falls to the target.
+# [the trained matrix resembles](inside_max_margin.ipynb#from-inner-products-to-the-trace-ratio). The
+# [K-way error](../glossary.md#term-K-way-error) is the share of wrong answers. One *search* draws tasks, and
+# finds the $S$ at which that error falls to the parameter `target`.
 
 
 # %%
@@ -234,7 +238,7 @@ def examples_needed(learner, tasks):
 
 
 # %% [markdown]
-# We change $d$, $F$ and $K$ in turn, each so that the scale goes from a quarter of its value to four times it.
+# We change $d$, $F$ and $K$ in turn. Each change moves the scale from a quarter of its starting value to four times it.
 
 
 # %%
@@ -269,10 +273,10 @@ def power_when(varied):
 
 multiple = np.median(sweeps.S / sweeps.scale)
 chapter.say(
-    f"""If attention follows the scale, $S$ grows as the scale's first power. The measured power is
+    f"""To reach an error of {target:g}, attention typically needs {shown(multiple, ".0f")} times the scale.
+    We also fit $S$ to a power of the scale, where 1 means that the two are in proportion. The power is
     {power_when("d")} when $d$ changes, and {power_when("F")} when $F$ does. When $K$ changes it is
-    {power_when("K")}, where we expect a little over 1, since more rivals must be beaten. The scale leaves
-    out a constant: an error of {target:g} typically takes {shown(multiple, ".0f")} times the scale.
+    {power_when("K")}. There we expect a little over 1, since more wrong classes must be beaten.
     Each power comes from {3 * n_repeats} searches on {n_queries:,} queries, and the brackets hold its 95%
     interval."""
 )
@@ -280,7 +284,7 @@ chapter.say(
 # %% [markdown]
 # ## Can a cleverer learner need fewer?
 #
-# The argument for the scale estimates each centre from its own examples. But take a
+# Yes, on some spectra. The argument for the scale estimates each centre from its own examples. But take a
 # [flat spectrum](../glossary.md#term-flat-spectrum), with $r$ equal singular values and the rest zero. Then
 # all $K$ centres lie in the same $r$ directions, and the examples of *every* class help to find those.
 #
@@ -306,8 +310,8 @@ def pooled(tasks, S):
 
 # %% [markdown]
 # A query's $K$ overlaps have noise in all $K$ directions, but their expected values use only $r$ of those.
-# The pooled learner all but ignores the rest. So it keeps the whole signal and the share $r/K$ of the noise,
-# and should need about $r/K$ of the scale.
+# The pooled learner almost ignores the other directions. So it keeps the whole signal, and only the share $r/K$ of
+# the noise. It should need about $r/K$ times the scale.
 #
 # Attention cannot do the same, because its $W$ is fixed before the task's directions
 # are drawn. Theorem G makes both statements exact. The lettered theorems are this book's own, and are
@@ -406,7 +410,7 @@ def pooled(tasks, S):
 # at most 1. The condition on $m$ makes $\lambda^2$ at most $\lambda^4/(4Kq)$, and the choice of $S$ does the same
 # for $d/S$. So $r$ of the brackets are at least $1 + q \ge e^{q/2}$, and $\beta \le Ke^{-qr/4} = \varepsilon$. ∎
 #
-# **Logarithms cannot close the gap.** Take $\eta = \varepsilon$, and the least $S$ that (a) allows. The error is
+# **Logarithmic factors cannot rescue Proposition 8.** Take $\eta = \varepsilon$, and the least $S$ that (a) allows. The error is
 # then at most $3\varepsilon$ once $d$ exceeds a fixed power of $F/\varepsilon$. Now take $m = K$ and
 # $r = K^{3/4}$. Then $\ln d$ need only be of order $\ln K$, while $r/K$ falls as a power of $K$. So powers of $\ln d$
 # cannot make up for that factor. With $d$ training tasks and large $K$, this example also
@@ -540,8 +544,8 @@ def pooled(tasks, S):
 # spectrum has $p = r$. There Theorem G beats the proposition, if the signal is strong and $r$ is far below $K/\ln K$.
 # The rank must still be at least $4\ln(K/\varepsilon)$, because very few directions cannot tell many classes apart.
 #
-# We race the two learners on both shapes, with the same stable rank $3\sqrt K$. First come the two theorems, as
-# numbers of examples divided by the scale.
+# We race the two learners on both shapes, with the same stable rank $3\sqrt K$. The code first works out how many
+# examples Theorem G calls enough, and how many Theorem H demands. Both numbers are divided by the scale.
 
 # %%
 signal = 500  # m, from here on
@@ -654,9 +658,9 @@ figure.legend(*axes[1].get_legend_handles_labels(), loc="outside upper center", 
 chapter.figure(
     figure,
     "counterexample",
-    caption=f"""Proposition 8 says that no learner's curve can keep falling as $K$ grows. On the spiked
-    spectrum, Theorem H's dotted line holds every learner up. On the flat one it falls, and leaves room for
-    the pooled learner. Both have stable rank $3\\sqrt K$, and the error to reach is {target:g}. Bands are
+    caption=f"""On the flat spectrum, the pooled learner's curve falls as $K$ grows. Proposition 8 says that
+    no curve can keep falling. By Theorem H, no learner can go below the dotted line. Both spectra
+    have stable rank $3\\sqrt K$, and the error to reach is {target:g}. Bands are
     95% intervals from {n_repeats} searches, each on at least {n_queries:,} queries.""",
     alt="The examples that two learners need against the number of classes, on a spiked and a flat spectrum.",
     data=summaries,
@@ -686,8 +690,8 @@ chapter.say(
 # experiments. The proposition also stays true of linear attention itself, since Theorem G(b) holds for any
 # spectrum with $m \ge 1$.
 #
-# The next two [cards](../glossary.md#term-card) divide the measured $S$ by what it should match. Then they ask
-# whether that ratio grows or shrinks as a power of $K$. A power near 0 is a match.
+# The next two [cards](../glossary.md#term-card) divide the measured $S$ by the $S$ that a claim predicts. They
+# fit that ratio to a power of $K$. A power near 0 means that the prediction keeps pace as $K$ grows.
 
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
@@ -805,9 +809,9 @@ def theorem_g(pooling, fixed):
 used_by_pooled = np.max(flat_races.pooled / enough_by_g(flat_races.K, flat_races.r))
 chapter.say(
     f"""The pooled learner never takes more than {shown(used_by_pooled, ".0%")} of the examples that
-    Theorem G(a) allows it. With a hundredth of the scale, attention gets {starved.attention.mean():.0%} of
-    the gain on guessing that (b) allows. The pooled learner, which (b) does not bind, gets
-    {starved.pooled.mean():.0%}."""
+    Theorem G(a) calls enough. Part (b) limits how far attention's pairwise error can drop below ½. With a
+    hundredth of the scale, the drop is {starved.attention.mean():.0%} of that limit. The limit does not apply
+    to the pooled learner, whose drop is {starved.pooled.mean():.0%} of it."""
 )
 chapter.claim(
     "counterexample",
@@ -833,8 +837,8 @@ def theorem_h(bound):
 above_least = races.pooled / races.least
 chapter.say(
     f"""In every search, the pooled learner takes between {shown(above_least.min(), ".1f")} and
-    {shown(above_least.max(), ".1f")} times the examples that Theorem H demands. No learner can improve on
-    it by more than that factor."""
+    {shown(above_least.max(), ".1f")} times the examples that Theorem H demands. So no learner can beat
+    the pooled one by more than that factor."""
 )
 chapter.claim(
     "lower-bound",
@@ -842,18 +846,17 @@ chapter.claim(
     r"""In high dimension, with a balanced prompt and a query from any class alike, no learner manages with much
     fewer than $dK\ln K/Q$ examples a class. Here $Q$ sums the fourth powers of the singular values.""",
     check=theorem_h(races.least),
-    evidence="The searches are the race's.",
+    evidence="We reuse the searches from the race between the two learners.",
     control=("only the largest term of $Q$", theorem_h(races.least * races.r**2 / races.p)),
 )
 
 # %% [markdown]
 # ## What sets the number of examples?
 #
-# The race's two spectra had the same stable rank, and yet different needs. So the stable rank does not set the
-# number of examples. Theorem H suggests that the participation ratio $p$ does, but it gives only a lower
-# limit. To find out, we take nine spectra that pull the two apart. Some pairs share $r$ and differ in $p$, and
-# others have nearly the same $p$ and differ in $r$. One of the nine, the spiked spectrum with $r = 5$, is an
-# *exception* to the rule that we will find.
+# Usually the participation ratio $p$ does. The stable rank $r$ cannot: the race's two spectra had the same $r$,
+# and yet different needs. Theorem H points to $p$, but it gives only a lower limit. So we measure nine spectra.
+# Some pairs share $r$ and differ in $p$, and others have nearly the same $p$ and differ in $r$. One of the nine,
+# the spiked spectrum with $r = 5$, needs far more examples than $p$ suggests. We call it *the exception*.
 
 # %%
 many = 400  # K, from here on
@@ -985,8 +988,9 @@ figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", 
 chapter.figure(
     figure,
     "participation-ratio",
-    caption=f"""The same error curves of the pooled learner, with the examples counted in four ways. If a way of
-    counting captures what matters, its curves fall together. The dashed curve is the exception. There are
+    caption=f"""The pooled learner's error, with the examples counted in four ways. A good way of counting makes
+    the curves coincide. The participation ratio brings them close, but for the dashed exception. The
+    information brings all of them close. There are
     {many} classes, and each band is a 95% interval from {min(n_repeats, 4)} runs on at least
     {max(many, n_queries):,} queries.""",
     alt="""Error against the number of examples for each spectrum, in four panels that count the examples by the
@@ -1007,10 +1011,10 @@ def widest_interval(column):
 
 
 chapter.say(
-    f"""Leave the exception aside for now. Counted by the stable rank, the examples needed for an error of
+    f"""To count by the stable rank, we divide $S$ by $(r/K)\\ln K$ times the scale, and likewise for $p$.
+    Leave the exception aside. Counted by the stable rank, the examples needed for an error of
     {target:g} differ between the other {len(ordinary)} spectra by a factor of {spread(ordinary.by_r)}.
-    Counted by the participation ratio, they differ by a factor of {spread(ordinary.by_p)}. The table has
-    each spectrum's numbers."""
+    Counted by the participation ratio, they differ by a factor of {spread(ordinary.by_p)}."""
 )
 headings = {
     "r": "stable rank r",
@@ -1031,11 +1035,11 @@ chapter.table(
 
 # %% [markdown]
 # The last column shows that pooling gains little on the spiked spectra. On the flat spectrum of rank 20, it gains far
-# more than $K/r = 20$. With so few directions, centres often overlap by chance. Attention must beat those overlaps as
-# well as the noise, while the pooled learner allows for them.
+# more than $K/r = 20$. With so few directions, two centres often point a similar way by chance. That misleads
+# attention, while the pooled learner allows for it.
 #
 # Why is the spiked spectrum with $r = 5$ an exception? One direction supplies nearly all of $Q$. But one direction cannot
-# tell hundreds of classes apart, however strong it is. So an upper bound must not let a few directions count for too much.
+# tell hundreds of classes apart, however strong it is. So the next theorem caps the strongest directions.
 #
 # > **Theorem I (this book).** Take any spectrum and an error $0 < \varepsilon < 1$. Put $L = \ln(K/\varepsilon)$ and
 # > $n = \lceil 4L\rceil$, and let $\lambda_n > 0$. Lower the $n$ largest singular values to $\lambda_n$, and let $Q'$ be
@@ -1044,7 +1048,7 @@ chapter.table(
 # > Then with $S \ge 16L\,dK/Q'$, the pooled learner's $K$-way error is at most $\varepsilon$ as $d \to \infty$ with
 # > $S/d$ fixed.
 #
-# Suppose that the lowering keeps a fixed share of $Q$, say a half. Then Theorems H and I differ only by a constant
+# Suppose that $Q'$ is at least a fixed share of $Q$, say a half. Then Theorems H and I differ only by a constant
 # factor, for a fixed $\varepsilon \le 0.1$. So in high dimension and with a strong signal, **the best learner needs of the order of $(p/K)\ln K$ times the scale,
 # unless a few directions hold nearly all of $Q$.** A flat spectrum of rank at least $n$ keeps all of $Q$, which gives
 # Theorem G(a) again. A spiked one with $r \ge \sqrt K$ keeps at least about half.
@@ -1105,7 +1109,7 @@ with_all_of_q = enough_by_g(many, typical.p) * typical.scale
 kept_share = with_all_of_q / typical.index.map(allowed_by_i)
 chapter.say(
     f"""The theorem is cautious at this size. Its conditions hold for {len(within_theorem_i)} of the {len(typical)} spectra, but
-    the lowering keeps a third or more of $Q$ in only {sum(kept_share >= 1 / 3)} of them. For the others, only the
+    $Q'$ is a third or more of $Q$ in only {sum(kept_share >= 1 / 3)} of them. For the others, only the
     measurements show how well the participation ratio predicts."""
 )
 chapter.claim(
@@ -1114,11 +1118,11 @@ chapter.claim(
     """In high dimension and with a strong signal, the participation ratio, and not the stable rank, sets how many
     examples the best learner needs, unless a few directions hold nearly all of $Q$.""",
     check={"the bound": is_enough("pooled"), "within a factor of 2": predicts("by_p")},
-    evidence=f"""The first row has the {len(within_theorem_i)} spectra that meet the theorem's conditions. The second
-    has all but the exception, and its prediction is $p$ times one fitted constant. Each spectrum has {n_repeats}
+    evidence=f"""The first test uses the {len(within_theorem_i)} spectra that meet the theorem's conditions. The second
+    uses all but the exception, and its prediction is $p$ times one fitted constant. Each spectrum has {n_repeats}
     searches.""",
     control=(
-        "attention as the first row's learner, and the stable rank as the second's prediction",
+        "attention as the first test's learner, and the stable rank as the second's prediction",
         {"the bound": is_enough("attention"), "within a factor of 2": predicts("by_r")},
     ),
 )
@@ -1126,8 +1130,8 @@ chapter.claim(
 # %% [markdown]
 # ## Is there one formula for every spectrum?
 #
-# Yes: it is the information $\mathcal I$, by which the figure's fourth panel counts. The proofs of Theorems G and H both
-# pass through it before they simplify, so it limits every learner from both sides.
+# Yes: the information $\mathcal I$, from the figure's fourth panel. With too little information every learner fails.
+# With about twice that amount, the pooled learner succeeds.
 #
 # > **Theorem J (this book).** Take any spectrum, a balanced prompt, and a query from a uniformly drawn class. Fix
 # > $S/d$, and let $d \to \infty$.
@@ -1139,7 +1143,7 @@ chapter.claim(
 # So with many classes and a small fixed error, learning becomes possible between about $\ln K$ and $2\ln K$ nats, whatever the spectrum
 # and however strong the signal. But $\mathcal I$ never exceeds $m/2$, so with a weak signal no number of examples is enough.
 #
-# This explains both the rule and its exception. With a strong signal, few examples are needed, and their noise $d/S$
+# This explains why the participation ratio usually works, and when it fails. With a strong signal, few examples are needed, and their noise $d/S$
 # is far above each $\lambda_i^2$. Suppose also that no term of $\mathcal I$ is large.
 # Then $\ln(1 + a) \approx a$, and $\mathcal I \approx SQ/(2dK)$, so only $Q$ matters. But the logarithm holds back a
 # direction that is very strong. That direction adds much to $Q$, and little to the information.
@@ -1199,7 +1203,8 @@ chapter.claim(
 # this, and a few hundred classes are too few to test it.
 #
 # All of this is about balanced prompts in very high dimension. It also leaves the paper's main point standing: the
-# stable rank still sets how fast linear attention's [error floor](../glossary.md#term-error-floor) falls.
+# stable rank still sets how fast linear attention's [error floor](../glossary.md#term-error-floor), its error
+# without noise, falls.
 #
 # ## Try it
 #
