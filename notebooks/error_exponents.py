@@ -11,18 +11,21 @@
 #
 # The paper's Theorem 5 promises an error that falls exponentially with the
 # [stable rank](../glossary.md#term-stable-rank), which counts the directions that the class centres
-# spread over. **Is stable rank the right quantity, and how much of it is enough?** We find that the
-# paper chose well. But with $K$ classes it asks for a stable rank of about $\sqrt K$, and a multiple of
-# $\ln K$ is enough, given enough signal and examples. Theorems D, E and F below are this
-# book's own, and have not been peer reviewed.
+# spread over. **Is stable rank the right quantity, and how much of it is enough?** It is the right
+# quantity, but the paper asks for more than is needed. To keep the error small with $K$ classes, it
+# asks for a stable rank of about $\sqrt K$. A multiple of $\ln K$ will do, given enough signal and
+# examples. Theorems D, E and F below are this book's own, and have not been peer reviewed.
 #
 # A [task](../glossary.md#term-task) has $K$ classes in $d$ dimensions, and its prompt is *balanced*:
 # it has $S$ examples of each class. The class centres are the rows of $U \Lambda V^\top$, where $U$
 # and $V$ are random orthogonal matrices. The diagonal of $\Lambda$ holds the
 # [spectrum](../glossary.md#term-spectrum) $\lambda_1 \ge \dots \ge \lambda_K$. From it come the
 # [energy](../glossary.md#term-energy) $F = \sum_i \lambda_i^2$, the stable rank $r = F/\lambda_1^2$,
-# and the [signal](../glossary.md#term-signal) $m = F/K$. The model is
-# [linear attention](../glossary.md#term-linear-attention), whose weights are one matrix $W$.
+# and the [signal](../glossary.md#term-signal) $m = F/K$.
+#
+# Each example is its class's centre plus noise. So is the *query*, the point to be classified.
+# [Linear attention](../glossary.md#term-linear-attention) scores each class by the inner product of its
+# average example with the query, measured through a matrix $W$.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -54,8 +57,8 @@ chapter = Chapter(
 # %% [markdown]
 # ## One tool: from the sphere to the Gaussian
 #
-# Each row of a random orthogonal matrix is a *uniform* unit vector: every direction is equally
-# likely. Its coordinates depend on one another, which makes it awkward to compute with. The
+# Only the proofs need this section. Each row of $U$ is a *uniform* unit vector: every direction is
+# equally likely. Its coordinates depend on one another, which makes it awkward to compute with. The
 # coordinates of a Gaussian vector are independent. **May we use the Gaussian instead?** For the upper
 # bounds on this page, we may.
 #
@@ -98,8 +101,9 @@ chapter = Chapter(
 # ## Stable rank is the right quantity
 #
 # The [pairwise error](../glossary.md#term-pairwise-error) is the chance that one given rival class
-# outscores the query's class. Even with no noise, the identity matrix $W = I$ has a pairwise error,
-# which we call the [error floor](../glossary.md#term-error-floor) $e_0$. Its *exponent* is
+# outscores the query's class. Even with no noise this can happen, if the rival's centre is longer and
+# points a similar way. For the identity matrix $W = I$, we call the pairwise error without noise the
+# [error floor](../glossary.md#term-error-floor) $e_0$. Its *exponent* is
 # $-\ln e_0$, so a larger exponent means fewer errors. **Does the stable rank decide that exponent?**
 #
 # > **Theorem D (this book).** On balanced prompts, every spectrum has $e_0 \le (2 - 1/K)^{-r/2}$. If
@@ -107,7 +111,7 @@ chapter = Chapter(
 #
 # A stable rank is never below 1, so the second part needs at least 25 classes. **No spectrum meets
 # its condition at the paper's $K = 5$ and $K = 10$**, and only the first part applies there. Some
-# such condition is needed, because a spectrum that is even enough has no floor at all.
+# such condition is needed, because the floor is 0 when all $K$ values $\lambda_i$ are nearly equal.
 #
 # Why should the exponent grow like $r$? The right class collects its score from at least $r$
 # directions, and an error needs bad luck in all of them. So errors are at least that rare. They are
@@ -162,9 +166,9 @@ chapter = Chapter(
 # of $i$. With 400 classes, the theorem's
 # condition allows stable ranks up to 16.
 #
-# Would another measure of spread do as well? As a [control](../glossary.md#term-control), we put the
-# [participation ratio](../glossary.md#term-participation-ratio) $F^2/\sum_i \lambda_i^4$ in the place
-# of $r$. It is nearly $r^2$ on a spiked spectrum of low rank, so it should promise too much.
+# Our [control](../glossary.md#term-control), which should fail the test, replaces $r$ with the
+# [participation ratio](../glossary.md#term-participation-ratio) $F^2/\sum_i \lambda_i^4$. That ratio is
+# nearly $r^2$ on a spiked spectrum of low rank, so it should predict too low a floor.
 
 
 # %%
@@ -232,7 +236,7 @@ chapter.say(
     f"With 400 classes, the floors run from {many_classes.floor.max():.2g} down to "
     f"{many_classes.floor.min():.0e}. Yet the exponent is always between {per_rank.min():.1f} and "
     f"{per_rank.max():.1f} times the stable rank. So the stable rank sets the exponent, and the shape "
-    "changes it only by a constant factor. The theorem's 18 is generous. With 5 or 10 classes, "
+    "changes it only by a constant factor. With 5 or 10 classes, "
     f"{np.sum(few_classes.floor_high == 0)} of our {len(few_classes)} spectra have no floor at all."
 )
 
@@ -280,19 +284,19 @@ chapter.claim(
 # [$K$-way error](../glossary.md#term-K-way-error). **How fast must the stable rank grow with $K$, to
 # keep that error small?**
 #
-# Theorem 5 has an exponent of at most about $r^2/K$. From that, the paper's appendix H.1 concludes
-# that a stable rank of order $\sqrt K$ is enough, up to logarithms. But Theorem D's exponent is of
-# order $r$, and $K$ errors of size $e^{-r/3}$ add up to little once $r$ is well past $3\ln K$. The next
-# theorem shows that this survives noise and training.
+# Theorem 5's exponent is at most about $r^2/K$, which passes 1 at $r = \sqrt K$. So the paper's
+# appendix H.1 asks for a stable rank of order $\sqrt K$, up to logarithms. But Theorem D's exponent is of
+# order $r$, and $K$ errors of size $e^{-r/3}$ add up to little once $r$ is well past $3\ln K$. Theorem E
+# shows that order $\ln K$ is still enough with noise and a trained $W$.
 #
-# It describes $W$ by its [trace ratio](../glossary.md#term-trace-ratio)
+# The theorem describes $W$ by its [trace ratio](../glossary.md#term-trace-ratio)
 # $T = \operatorname{Tr} W/\|W\|_F$, where $\|W\|_F$ is the root of the sum of the squared entries.
 # The identity has the largest trace ratio, $\sqrt d$. The paper shows that training on $B$ tasks
-# loses at most a factor of order $\xi$ from that, where
+# gives a trace ratio of order $\sqrt d/\xi$ or more, where
 #
-# $$\xi = \max\big\{d/B,\ \ln^2(B^2K^2/\delta)\big\}$$
+# $$\xi = \max\big\{d/B,\ \ln^2(B^2K^2/\delta)\big\}.$$
 #
-# and $\delta$ allows for an unlucky training set.
+# This may fail on an unlucky training set, with a chance of at most $6\delta$.
 #
 # > **Theorem E (this book).** (a) There are absolute constants $C$ and $c$ such that, on balanced
 # > prompts, every fixed $W$ with $T > 0$ has a pairwise error of at most
@@ -313,7 +317,7 @@ chapter.claim(
 #
 # What does (b) ask for as $K$ grows? Take $B \ge d$, and let $B$, $1/\delta$ and $1/\varepsilon$ grow
 # no faster than a power of $K$. Then $\ell$ is of order $\ln K$, and $\xi$ is of order $\ln^2 K$. So
-# $\xi^2\ell^2$ is of order $\ln^6 K$. The identity has no training to pay for, so part (a) gives it the
+# $\xi^2\ell^2$ is of order $\ln^6 K$. The identity is not trained, so part (a) gives it the
 # same conditions with $\xi = 1$. A large enough multiple of each entry in this table will do.
 #
 # | model | stable rank $r$ | signal $m$ | examples a class, $S$ |
@@ -434,7 +438,7 @@ chapter.claim(
 #
 # </details>
 #
-# To test this, we add classes, and let the stable rank of a flat spectrum grow by one of three rules.
+# To test Theorem E, we add classes, and let the stable rank of a flat spectrum grow by one of three rules.
 # The rule $\sqrt K$ is the paper's, and $3\log_2 K$ is ours. The control, $\log_2 K$, is also of order
 # $\ln K$, but with too small a constant. We measure the pairwise error and multiply it by $K-1$. This
 # *summed error* is an upper limit on the $K$-way error, and can exceed 1.
@@ -506,8 +510,8 @@ figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center"
 chapter.figure(
     figure,
     "flat",
-    caption="A curve falls if its rule makes the stable rank grow fast enough. Each class has 3 "
-    "examples, and bands are 95% intervals.",
+    caption=r"As classes are added, the summed error falls with a stable rank of $\sqrt K$ or "
+    r"$3\log_2 K$, and rises with $\log_2 K$. Each class has 3 examples, and bands are 95% intervals.",
     alt="The summed error against the number of classes, for three rules for the stable rank.",
     data={"trained": trained, "identity": identity},
 )
@@ -526,12 +530,12 @@ lowest_alignment = min(alignment(W) for matrices in weights.values() for W in ma
 chapter.say(
     rf"With $r = 3\log_2 K$, the identity's summed error goes {course(identity, '3 log₂K')} as the "
     "classes grow from 64 to 4,096. At 4,096 the rule gives a stable rank of 36, where "
-    r"$\sqrt K$ is 64. With a third of that rank, the summed error goes "
+    r"$\sqrt K$ is 64. With only $r = \log_2 K$, the summed error goes "
     f"{course(identity, 'log₂K')}.\n\n"
     rf"For the trained models, $r = 3\log_2 K$ takes it {course(trained, '3 log₂K')}. Their trace "
     f"ratios are all at least {lowest_alignment:.0%} of the identity's, so training "
-    r"loses far less than the factor $\xi$ that the theorem allows for. But they stop at "
-    rf"{max(weights)} classes, and $3\log_2 K$ drops below $\sqrt K$ only at about 850 classes."
+    r"loses far less than the factor $\xi$ that the theorem allows for. But our rule asks for less "
+    rf"than $\sqrt K$ only beyond about 850 classes, and the trained models stop at {max(weights)}."
 )
 
 
@@ -548,8 +552,8 @@ def keeps_falling(rule, sizes=slice(None)):
 ends = [0, -1]
 sizes_tried = (
     f"The trained models have {listed(weights)} classes. The smallest size has {n_small_sets} training "
-    "sets and the others have one, and the intervals are for those sets. The identity has 64 to 4,096 "
-    "classes."
+    "sets, and the others have one each. The intervals do not allow for other training sets. The "
+    "identity has 64 to 4,096 classes."
 )
 chapter.claim(
     "root-k-suffices",
@@ -609,12 +613,12 @@ chapter.claim(
 #
 # </details>
 #
-# The limit comes far too slowly to simulate. So we use a formula for the race: the chance that the
+# A sharp step needs far more classes than we can simulate. So we use a formula: the chance that the
 # largest of $K-1$ Gaussians beats the length of a Gaussian vector in $r$ dimensions. We check that
 # formula against simulated tasks with 1,000 classes, and then follow it to $K = 10^{100}$.
 #
-# The control is the summed error of the last section. It is too crude to find the threshold, because
-# many rivals win at once when the right class scores low.
+# The control uses the last section's summed error as the formula. That sum should miss the threshold,
+# because it counts one mistake many times when many rivals win at once.
 
 
 # %%
@@ -681,8 +685,8 @@ chapter.figure(
 chapter.say(
     rf"With $10^{{100}}$ classes, the error is 90% at $r = {gamma_at(0.9, race_error):.2f}\ln K$, and "
     rf"10% at $r = {gamma_at(0.1, race_error):.2f}\ln K$. With 1,000 classes the turn is far gentler: "
-    f"the same fall takes from {gamma_at(0.9, race_error, 1000):.1f} to "
-    rf"{gamma_at(0.1, race_error, 1000):.1f} times $\ln K$."
+    rf"the error is 90% at ${gamma_at(0.9, race_error, 1000):.1f}\ln K$, and 10% at "
+    rf"${gamma_at(0.1, race_error, 1000):.1f}\ln K$."
 )
 
 
@@ -714,7 +718,7 @@ chapter.claim(
 # %% [markdown]
 # ## Try it
 #
-# **Exercise 1.** When a rival has more examples than the query's class, the
+# **Exercise 1.** When a rival has many more examples than the query's class, the
 # [imbalance factor](../glossary.md#term-imbalance-factor) $\psi$ is small. The paper's Theorem 6 suggests that
 # twice the stable rank makes up for half the $\psi$. Hold $\psi r = 2$, and raise $r$ from 16 to 256.
 # Does the floor stay level?
