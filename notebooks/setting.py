@@ -56,13 +56,13 @@ chapter = Chapter(globals(), n_tasks={"smoke": 500, "recorded": 5_000, "paper": 
 #
 # An orthogonal matrix is a rotation, perhaps with a reflection. Each task gets a new $U$ and a new
 # $V$. So "class 2" has no meaning that lasts from one task to the next, and the only way to classify
-# the query is to read the examples. The paper writes $\Sigma$ for the spectrum of the training tasks,
-# and $\Lambda$ for that of the test tasks.
+# the query is to read the examples. The paper writes $\Sigma$ in place of $D$ for the training tasks,
+# and $\Lambda$ for the test tasks.
 #
-# Why uniform rotations? Suppose that every coordinate of every centre were an independent standard
-# Gaussian. The singular value decomposition $U D V^\top$ of those centres would have a uniformly random
-# $U$ and $V$, and a random spectrum. The paper keeps the random rotations, but sets the spectrum by hand,
-# so that it can study the spectrum's effect (appendix C.1).
+# Why uniform rotations? They arise by themselves when every coordinate of every centre is an independent
+# standard Gaussian. Such centres also have the form $U D V^\top$, with a uniformly random $U$ and $V$, but
+# their spectrum is random too. The paper sets the spectrum by hand, so that it can study the spectrum's
+# effect (appendix C.1).
 #
 # ## What stable rank looks like
 #
@@ -83,7 +83,8 @@ chapter = Chapter(globals(), n_tasks={"smoke": 500, "recorded": 5_000, "paper": 
 # singular values. We keep the energy fixed, and change only the stable rank.
 #
 # In the code, `icl` is the book's library. `chapter.sweep` calls a function at every combination of the
-# values that it is given, and collects the results in a table.
+# values that it is given, and collects the results in a table. Sizes such as `counts` and `dim` are
+# set in the folded parameters at the top.
 
 # %%
 turn = np.radians(32)
@@ -192,7 +193,7 @@ chapter.figure(
 #
 # Stable rank looks only at the largest singular value and at the total, so very different spectra can
 # share it. The opposite of a spiked spectrum is a [flat spectrum](../glossary.md#term-flat-spectrum),
-# which has $r$ equal values and then zeros. The paper's bounds treat the two alike, but
+# which has $r$ equal values and then zeros. The paper's theorems treat the two alike, but
 # [the model finds the flat one harder](theorem_5.ipynb#flat-is-harder-than-spiked).
 #
 # ## The model
@@ -215,8 +216,8 @@ chapter.figure(
 #
 # The value matrix $W^V$ is fixed, and copies labels. The key-query matrix $W^{KQ}$ compares inputs
 # through $W$. The mask $M_\star$ is an identity matrix with its last 1 set to 0, which stops the query
-# from attending to itself. The scores are whatever the layer writes into the blank. We compute the
-# scores with both the layer and the short formula, on one task and with a random $W$.
+# from attending to itself. The scores are whatever the layer writes into the blank. They should equal
+# the scores $\hat y_k$ of the short formula above. We check that on one task, with a random $W$.
 
 # %%
 W = np.random.default_rng(chapter.seed("W")).normal(size=(dim, dim))
@@ -283,9 +284,9 @@ chapter.say(
 # >
 # > **Assumption 4.** There are many classes: $K \ge 3$, and $K \ge C \ln^2(B^2K^2/\delta)$.
 #
-# Do the paper's own experiments meet these conditions? That depends on the constants. So we find the
-# largest constants for which they do. Appendix J.1 has 5 or 10 classes in 20 dimensions, and trains on
-# 10,000 batches of 128 tasks. We take $\delta = 0.1$.
+# Do the paper's own experiments meet these conditions? A larger constant makes its condition harder to
+# meet. So we find the largest constants that the experiments allow. Appendix J.1 has 5 or 10 classes in
+# 20 dimensions, and trains on 10,000 batches of 128 tasks. We take $\delta = 0.1$.
 
 
 # %%
@@ -318,18 +319,18 @@ chapter.table(
     constants, "The largest constants for which the paper's experiments meet each assumption."
 )
 chapter.say(
-    rf"The first two constants have an ordinary size, but $C$ would have to be {constants.C.max():.2g} "
-    rf"or less. With $C = 1$, Assumption 4 asks for at least {fewest_classes} classes, even at its "
-    r"easiest ($B = 1$ and $\delta = 1/6$). So unless $C$ is tiny, an "
-    "experiment with 5 or 10 classes can test the trends that the theorems predict, but it lies outside "
-    "what they guarantee."
+    "The experiments meet Assumptions 2 and 3 with constants not far from 1. But Assumption 4 needs "
+    rf"$C$ to be {constants.C.max():.2g} or less. With $C = 1$ it asks for at least {fewest_classes} "
+    r"classes, even with one training task and $\delta$ at the theorems' limit of $1/6$. So unless $C$ "
+    "is tiny, the theorems guarantee nothing for 5 or 10 classes. Such experiments can still test the "
+    "trends that the theorems predict."
 )
 
 # %% [markdown]
 # ## Can we trust the fast samplers?
 #
 # The next chapters measure errors on millions of tasks, and building each task as Definition 1 says
-# would take too long. So they use two shortcuts.
+# would take too long. So they use two shortcuts, the *fast samplers*.
 #
 # - `error_rate` draws the model's scores directly, without building the task. It gives the
 #   [K-way error](../glossary.md#term-K-way-error): how often the answer is wrong.
@@ -338,10 +339,12 @@ chapter.say(
 #   weights each task to undo that bias. This is *importance sampling*, and it can measure an error of
 #   one in a trillion.
 #
-# A fault in either shortcut would mislead the whole book. So we compare both with plain counting on
-# real tasks from `sample_tasks`, for the identity and for a trained $W$. We choose three problems with
-# five classes, on which mistakes are common enough to count. One has a weak signal, and one has a low
-# stable rank. In the third, the query's class is outnumbered by its rival, with 2 examples against 6.
+# A fault in either shortcut would mislead the whole book. So we compare both with *plain counting*: we
+# build whole tasks with `sample_tasks`, and count the mistakes of $W = I$ and of a trained $W$.
+#
+# We choose three problems with five classes, on which mistakes are common enough to count. One has a
+# weak signal, and one has a low stable rank. In the third, the query's class is outnumbered by its
+# rival, with 2 examples against 6.
 
 # %%
 problems = {
@@ -451,8 +454,8 @@ chapter.say(
     f"{furthest('fast'):.1%} of that error. A real fault would show: a sampler that forgets the noise in "
     f"the query misses by up to {furthest('faulty'):.0%}.\n\n"
     "The box below is a [card](../glossary.md#term-card). It states a claim, and its verdict is "
-    "computed from the run. Its [control](../glossary.md#term-control) is something wrong that goes "
-    "through the same test, to show that the test can fail."
+    "computed from the run. Its [control](../glossary.md#term-control) is a case made wrong on purpose, "
+    "here the faulty sampler. The control must fail the same test, or the test would show nothing."
 )
 chapter.claim(
     "fast-samplers",
@@ -480,8 +483,8 @@ def off_diagonal(stable_rank):
 tried = sorted({1, 1.5, 2, (K + 2) / 2})
 shares = listed(off_diagonal(rank) for rank in tried)
 chapter.solution(
-    f"No class is special, so we look at the first row in each of {n_tasks:,} tasks. The share is "
-    f"{shares}. The brackets hold 95% intervals."
+    f"No class is special, so we look at the first class's dot in each of {n_tasks:,} tasks. With 95% "
+    f"intervals in brackets, the share is {shares}."
 )
 
 # %% [markdown]
