@@ -13,8 +13,9 @@
 # spread out, and then tests it on classes of any shape. **How often is the trained model wrong, and can
 # more examples always put it right?**
 #
-# This chapter first tests the paper's answer, which is a bound on the error (section 3.2 and appendix
-# H). It then adds two theorems of the book's own, which are not peer reviewed.
+# The paper answers with a bound on the error (section 3.2 and appendix H). The bound falls as the classes
+# become more evenly spread, or *isotropic*. We test it, and then add two theorems of the book's own,
+# which are not peer reviewed. The first says that more examples are not always enough.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -60,9 +61,10 @@ chapter = Chapter(
 # particular rival class outscores the query's own class. The chance that any rival does so is the
 # [K-way error](../glossary.md#term-K-way-error), and it is at most $K-1$ times as large.
 #
-# The theorem needs [four assumptions](setting.ipynb#training-and-what-the-theorems-assume) about training.
+# Training chooses the model's one matrix, $W$. The theorem needs
+# [four assumptions](setting.ipynb#training-and-what-the-theorems-assume) about training.
 # The main ones ask for many classes, whose centres are well spread and stand out from the noise. The
-# training tasks are random, so training can still go badly, and a small number $\delta$ limits that chance.
+# training tasks are random, so training can still go badly. That is the chance $6\delta$ below.
 #
 # > **Theorem 5.** Suppose that Assumptions 2, 3, 4 and 10 hold, and $0 < \delta < 1/6$. Train on $B$
 # > tasks, and let $W$ be the
@@ -76,19 +78,19 @@ chapter = Chapter(
 # >
 # > where $c$ and $C'$ are positive constants and $\xi = O\big(\max\{d/B, \log^2(B^2K^2/\delta)\}\big)$.
 #
-# The factor $\xi$ says how far the trained $W$ may be from a multiple of the identity matrix. A larger
-# $\xi$ weakens the bound, and $\xi$ is large when there are far fewer training tasks than dimensions.
+# The bound is strongest when $W$ is a multiple of the identity matrix. The factor $\xi$ says how far the
+# trained $W$ may be from that. It is large when there are far fewer training tasks than dimensions.
 # The rest of the formula lists three ways for the model to fail.
 #
 # 1. **Badly placed centres** can mislead the model even without noise. That is the first line, which
 #    shrinks as the stable rank grows.
-# 2. **Noise in the query** can carry it towards another class. That is $\lambda_1 r$ in the second
-#    line. More examples do not help here, but longer centres do.
+# 2. **Noise in the query** can carry it towards another class. That is $\lambda_1 r = \sqrt{Fr}$ in the
+#    second line. More examples do not help here, but longer centres do.
 # 3. **Noise in the examples** can hide where the centres are. That is $\sqrt S\,F/\sqrt d$. More examples
 #    help here, and more dimensions hurt.
 #
-# **The idea of the proof.** Take the rival's score minus the right class's score, and multiply by $K$ so that
-# each class is scored by the average of its examples. The result is a sum of four terms. The
+# **The idea of the proof.** Take the rival's score minus the right class's score. The rival wins when this is
+# positive. Multiplied by $K$, the difference is a sum of four terms. The
 # first, $X_1$, holds only the centres. The others hold the query's noise ($X_2$), the examples' noise
 # ($X_3$), and both ($X_4$). The rival wins only if one of the four is unusually large.
 #
@@ -99,13 +101,13 @@ chapter = Chapter(
 # *trace* $\operatorname{Tr}(W)$ is the sum of the diagonal of $W$. So the trace gives the right class a
 # head start, and the proof takes $t$ to be half of that head start.
 # The paper's appendix G shows that [training makes the trace large](inside_max_margin.ipynb). Its
-# appendix F shows that [each of the four events is then rare](haar_concentration.ipynb).
+# appendix F shows that [each of the remark's four chances is then small](haar_concentration.ipynb).
 #
 # ## Stable rank helps
 #
 # Does the error really fall as the stable rank rises? We train a model as the paper does, but with more
-# classes. Then we test it on [spiked spectra](../glossary.md#term-spiked-spectrum), and raise their stable
-# rank from 1 to $K$ while their energy stays fixed.
+# classes. Then we test it on [spiked spectra](../glossary.md#term-spiked-spectrum), which have one large
+# singular value and equal small ones. We raise their stable rank from 1 to $K$ at a fixed energy.
 #
 # As a [control](../glossary.md#term-control), we also test the same $W$ with its trace removed: we
 # subtract the multiple of the identity that makes its diagonal sum to 0. That
@@ -172,8 +174,7 @@ chapter.figure(
     "test-task",
     caption="The trained model's error against the stable rank, with $S$ examples a class. Here "
     f"$K = {n_classes}$, $d = {dim}$, $B = {n_training_tasks}$ and $F/K = {signal:g}$. In every figure "
-    "of this chapter, a band is a 95% interval. Where no error was seen, a triangle marks the largest "
-    "error that could have been missed.",
+    "of this chapter, a band is a 95% interval.",
     alt="Pairwise error against stable rank, for several prompt lengths.",
     data={"trained": by_rank, "traceless": traceless},
 )
@@ -203,8 +204,8 @@ chapter.claim(
     "Section 3.2",
     "At fixed energy, the error on spiked spectra falls as the stable rank rises, by at least half.",
     check=error_halves(by_rank),
-    evidence=f"One trained model met {n_tasks:,} tasks at each point. Its error must also never "
-    "clearly rise on the way.",
+    evidence=f"One trained model met {n_tasks:,} tasks at each point. The test also fails if any step "
+    "raises the error by more than chance explains.",
     control=("the trace removed from $W$", error_halves(traceless)),
 )
 
@@ -216,26 +217,25 @@ chapter.claim(
 # $\sqrt d\,\|W\|_F/\operatorname{Tr} W$, where $\|W\|_F^2$ is the sum of the squared entries of $W$.
 #
 # That leaves $c$. We fit it on a small model, with a quarter of the classes, dimensions and training
-# tasks of the model above. Then we test it on the large model above. The fit finds
+# tasks of the model above. Then we test it on the large model. A larger $c$ lowers the bound, so we find
 # the largest $c$ that keeps the bound above all of the small model's errors. We keep three quarters of
-# that value, because we measured only some of the possible tasks.
+# that value, to leave room for tasks that we did not measure.
 #
 # Each of the three ways to fail gets its own test tasks, so that no part of the bound goes untested.
 # Below, $m = F/K$ is the [signal](../glossary.md#term-signal), a centre's average squared length.
 #
 # | way to fail | tasks that bring it out | what we vary |
 # |---|---|---|
-# | badly placed centres | [flat spectra](../glossary.md#term-flat-spectrum) of low rank, at an ordinary and at a very strong signal | the stable rank $r$ |
+# | badly placed centres | [flat spectra](../glossary.md#term-flat-spectrum) ($r$ equal singular values, then zeros), at an ordinary and at a very strong signal | the stable rank $r$ |
 # | noise in the query | stable rank $K$, and a million examples a class | the signal $m$ |
-# | noise in the examples | stable rank $K$, and many dimensions: up to far more than $m^2$ | the dimension $d$ |
+# | noise in the examples | stable rank $K$, and very many dimensions | the dimension $d$ |
 #
-# Why $m^2$? With $F = Km$, the examples' term in the bound is $m\sqrt{S/d}$ times a constant. So their noise
-# begins to matter when $d$ reaches about $S m^2$.
+# To make the test harder, we also use much stronger signals in the test than in the fit.
 #
-# The large model also meets much stronger signals than the small one, so the bound must reach well beyond
-# the tasks that it was fitted on. Noise in the examples then matters only in millions or billions of
-# dimensions, which is too many to train in. So those tasks use $W = I$, for which $\xi = 1$. The paper's proof covers this matrix too,
-# because it needs only a $W$ with a small $\xi$.
+# The examples' term in the bound is $m\sqrt{S/d}$ times a constant. So their noise begins to matter when $d$
+# reaches about $S m^2$. At a strong signal that means millions of dimensions, which is too many to train in.
+# So the tasks in the table's last row use the identity, $W = I$, for which $\xi = 1$. The paper's proof
+# covers this matrix too, because it needs only a $W$ with a small $\xi$.
 #
 # Many of the errors are too rare to count, so we measure them with
 # [`pairwise_error`](setting.ipynb#can-we-trust-the-fast-samplers).
@@ -348,8 +348,9 @@ figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", 
 chapter.figure(
     figure,
     "bounds",
-    caption="The large model's error for each way to fail. A bound is refuted wherever it lies under "
-    "the measured error, and says nothing where it lies above 1. Each wrong bound leaves out the part that its panel tests, and may lie below "
+    caption="The error on the test tasks, for each way to fail. A bound is refuted wherever it lies "
+    "under the measured error, and says nothing where it lies above 1. Each wrong bound leaves out the "
+    "part that its panel tests, and may lie below "
     f"the edge of the panel. The constant $c = {fitted_c:.2f}$ in Theorem 5 is our fit, and not the "
     "paper's. The panel on centres shows the very strong signal.",
     alt="Measured error beside Theorem 5 and a wrong bound, against stable rank, signal and dimension.",
@@ -371,8 +372,8 @@ def stays_under(column):
 closest = (tested.error / tested.bound).max()
 chapter.say(
     f"On these {len(tested)} kinds of task, the measured error is never more than {closest:.0%} of the "
-    "bound. Our models have too few classes for Assumption 4 with its constant set to 1. So this tests "
-    "the form of the bound in a place where the theorem itself promises nothing."
+    "bound. But Assumption 4 asks for more classes than our models have, if we take its unknown constant "
+    "to be 1. So we have tested the formula on tasks for which the theorem promises nothing."
 )
 chapter.claim(
     "theorem-5",
@@ -399,11 +400,11 @@ chapter.claim(
 # > all zero. Count a tie as half an error. Then $e_0 > 0$ exactly when $\lambda_1 > (1 + \sqrt2)\,\lambda_K$. With noise, every
 # > fixed $W$ has a pairwise error of at least $e_0/4$, whatever $S$, $d$ and $F$ are.
 #
-# So $e_0$ is exact for $W = I$ without noise, and a quarter of $e_0$ is a limit that no $W$ can get under.
+# Why is there a floor? The model compares inner products, so a long centre that points roughly the query's
+# way beats the query's own short centre. No $W$ can correct for this, because each task is rotated at random.
 #
-# The model compares inner products, so a long centre that points roughly the query's way beats the
-# query's own short centre. No $W$ can correct for this, because each task is rotated at random. (The rule
-# on ties matters: under $W = 0$ all scores are equal, so no rival is ever strictly ahead.)
+# The rule on ties is there for $W = 0$. That matrix gives every class the same score, so it would otherwise
+# count as never wrong.
 #
 # The threshold $1 + \sqrt2 \approx 2.41$ is not new. It is a case of *Wielandt's inequality*, a classical
 # result on how far a matrix of a given condition number can change the angle between two vectors.
@@ -455,9 +456,10 @@ chapter.claim(
 # So the condition number, and not the stable rank, decides whether there is a floor. A high stable rank
 # does [keep the floor low](error_exponents.ipynb).
 #
-# We test the theorem's two parts in turn. First we give ever longer prompts to three choices of $W$, on
-# ten classes with stable rank 1.5. The control is a rule that compares distances in place of inner
-# products: it picks the class with the [nearest mean](../glossary.md#term-nearest-mean).
+# We test the theorem's two parts in turn. First we give ever longer prompts to the identity, a trained $W$,
+# and a $W$ that reads only three coordinates. The tasks have ten classes and stable rank 1.5. The control
+# picks the class with the [nearest mean](../glossary.md#term-nearest-mean). It compares distances in place
+# of inner products, so the floor does not apply to it.
 
 # %%
 low_rank = icl.spiked_spectrum(n_classes=10, stable_rank=1.5, energy=480)
@@ -523,9 +525,10 @@ right.legend(loc="lower right", title="singular values")
 chapter.figure(
     figure,
     "floor",
-    caption="With longer prompts, linear attention should level off above the dashed line $e_0/4$, "
-    "while the nearest mean is free to go below it. Here $K = 10$, $d = 20$ and $F = 480$. With no "
-    "noise, errors should begin at the dashed line $1 + \\sqrt2$.",
+    caption="In the first panel, Theorem A says that every $W$ stays above the dashed line $e_0/4$. "
+    "There $K = 10$, $d = 20$ and $F = 480$. In the second panel, it says that errors begin at the dashed "
+    "line $1 + \\sqrt2$. Here and below, a downward triangle means that no mistake was seen. It marks the top "
+    "of the interval.",
     alt="Error against prompt length for four learners, and the floor against the condition number.",
     data={
         "long prompts": by_length,
@@ -545,7 +548,8 @@ def stays_above_floor(learner):
 
 at_longest = by_length.groupby("learner").error.last()
 chapter.say(
-    f"On these tasks the floor is {floor.value:.1%}. With {by_length.S.max():,} examples a class, the "
+    f"On the ten-class tasks the floor is {floor.value:.1%}, so no $W$ should err less than "
+    f"{floor.value / 4:.1%} of the time. With {by_length.S.max():,} examples a class, the "
     f"best of the three matrices still errs {at_longest[list(matrices)].min():.1%} of the time. The "
     f"nearest mean errs {at_longest['nearest mean']:.2%} of the time."
 )
@@ -581,7 +585,8 @@ chapter.claim(
     "Theorem A",
     "Without noise, errors begin at a condition number of 2.41, whatever the stable rank.",
     check=begins_at(threshold),
-    evidence=f"Each condition number has {8 * n_tasks:,} tasks. We allow for one step of 0.1.",
+    evidence=f"Each condition number has {8 * n_tasks:,} tasks. Near the threshold, the numbers that "
+    "we try are 0.1 apart, so we allow a miss of 0.1.",
     control=("a wrong threshold of 2", begins_at(2)),
 )
 
@@ -699,9 +704,9 @@ undertrained = train(n_classes, dim, B=max(1, dim // 8))
 before = simulate(isotropic, count, dim, W, seed).pairwise[1]
 after = simulate(isotropic, count, dim, undertrained, seed).pairwise[1]
 chapter.solution(
-    f"The pairwise error goes from {before:.1%} to {after:.1%}; the brackets hold 95% intervals. Each "
-    "training task adds at most one to the rank of $W$. So with few tasks, the model ignores most "
-    "directions of a new task."
+    f"The pairwise error goes from {before:.1%} to {after:.1%}; the brackets hold 95% intervals. A "
+    "trained $W$ responds only to the directions of its training queries, one for each task. So with few "
+    "tasks, the model ignores most directions of a new query."
 )
 
 # %% [markdown]
