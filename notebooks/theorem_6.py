@@ -13,6 +13,8 @@
 # Given such an [imbalance](../glossary.md#term-imbalance), language models lean towards the label that they
 # have seen most. This is called [majority bias](../glossary.md#term-majority-bias), and the paper's model
 # has it too. **Which classes pay for imbalance, and do they pay less when the centres are well spread?**
+#
+# The small classes pay. Well-spread, or *isotropic*, centres help them but do not remove the bias.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -43,10 +45,10 @@ chapter = Chapter(globals(), n_tasks={"smoke": 2_000, "recorded": 60_000, "paper
 # Which queries does the model get wrong, and what does it answer instead?
 #
 # [Linear attention](setting.ipynb#the-model) scores a class by *adding up* the
-# [overlaps](../glossary.md#term-overlap) of its examples with the query. A rival class overlaps the query only
-# by chance, and that overlap is as often negative as positive. But the sum multiplies it by the rival's number
-# of examples. So a large rival has no higher score on average than a small one. Its score swings more widely, and it wins on
-# the upswings.
+# [overlaps](../glossary.md#term-overlap) of its examples with the query, that is, their inner products.
+# A *rival* is any class but the query's own. It overlaps the query only by chance, and as often negatively as
+# positively. So a large rival scores no higher on average than a small one. But the sum multiplies the chance
+# overlap by the rival's number of examples. A large rival's score swings more widely, and it wins on the upswings.
 #
 # To see this, we train the model's matrix $W$ on *balanced* prompts, in which all classes have the same
 # number of examples, as the paper does. Then we give it an
@@ -147,8 +149,8 @@ def favours_majority(table):
 
 chapter.say(
     f"A query from the largest class is answered wrongly {total.value[0]:.2%} of the time, and one from "
-    f"a smallest class {total.value[-1]:.1%} of the time. The largest class alone takes "
-    f"{shares.value[-1, 0]:.1%} of that small class's queries."
+    f"the smallest class {total.value[-1]:.1%} of the time. The model names the largest class for "
+    f"{shares.value[-1, 0]:.1%} of the smallest class's queries."
 )
 has_majority = sizes[0] > sizes[-2]
 chapter.claim(
@@ -156,7 +158,8 @@ chapter.claim(
     "Section 3.3",
     "Queries from minority classes err more often, and the majority collects the wrong answers.",
     check=favours_majority(confusion) if has_majority else None,
-    evidence=f"We drew {n_tasks:,} tasks for each class. No class may clearly err less than a larger one.",
+    evidence=f"We drew {n_tasks:,} tasks for each class. The test also fails if a class errs less than "
+    "a larger one, by more than chance explains.",
     control=("averages in place of sums", favours_majority(with_averages)),
 )
 
@@ -174,9 +177,8 @@ chapter.claim(
 # heavily outnumbered, 0.71 when the two counts are equal, and near 1 when the query's class has far more
 # examples than the rival.
 #
-# Is this the right measure, or would the plain share $S_*/(S_* + S_k)$ do as well? Theorem 6, in the next
-# section, cannot tell us. It only puts an upper limit on the error, and that limit would stay true with any
-# smaller number in place of $\psi$. But in two simple cases we know the
+# Is this the right measure, or would the plain share $S_*/(S_* + S_k)$ do as well? An upper bound on the error,
+# such as Theorem 6 below, cannot tell us. But in two simple cases we know the
 # [pairwise error](../glossary.md#term-pairwise-error) exactly. That is the chance that the one rival outscores the
 # query's class. Both cases have $W = I$.
 #
@@ -244,7 +246,10 @@ def follows(formula):
 
 
 misses = by_ratio[["from_psi", "from_share"]].sub(by_ratio.error, axis=0).abs().max()
+on_line = by_ratio.query("case == 'centres on one line'").set_index("times").error
 chapter.say(
+    f"With centres on one line, the error is {on_line[1]:.0%} at equal counts, and {on_line[8]:.0%} when "
+    "the rival has eight times as many examples. "
     rf"With $\psi$, the formulas miss the measured error by at most {misses.from_psi:.3f}. With the plain "
     f"share they miss it by up to {misses.from_share:.3f}."
 )
@@ -270,14 +275,16 @@ chapter.claim(
 # >
 # > $$\begin{aligned} &C' \exp\!\Big(\!-\frac{c\,\psi r}{K} \min\Big\{\frac{d\,\psi r}{\xi^2 K}, \frac{\sqrt d}{\xi}, \psi r\Big\}\Big) \\ &+ 6 \exp\!\Big(\!-\frac{c}{\xi K} \min\Big\{\lambda_1 \psi r, \frac{S_* F}{\sqrt{d(S_* + S_k)}}\Big\}\Big). \end{aligned}$$
 #
-# So imbalance acts like a loss of stable rank, from $r$ to $\psi r$. The very last term covers the noise in the
-# examples. The paper gives that term in two forms. The proof in appendix I divides it by $\xi K$, and so do we. But
-# in our copy of the paper, the statement of the theorem divides it by only $\sqrt{\xi K}$. That looks like a slip of
-# the pen, and we test both forms.
+# So imbalance acts like a loss of stable rank, from $r$ to $\psi r$.
+#
+# The last term, with $S_* F$, covers the noise in the examples. The proof in appendix I divides it by $\xi K$, as
+# above. But the theorem as printed in our copy of the paper divides it by only $\sqrt{\xi K}$. That looks like a slip
+# of the pen, so we test both forms.
 #
 # The paper does not give the constants, so we set $C' = 1$ and fit $c$. We find the largest $c$ that keeps the
-# bound above the errors on *balanced* prompts with 8 classes, and halve it to leave some room. Then we test it on
-# imbalanced prompts with many more classes. The query's class always has 32 examples. All spectra are
+# bound above the errors on *balanced* prompts with 8 classes. We halve it, which raises the bound, to leave room for
+# other tasks. Then we test it on imbalanced prompts with many more classes. The query's class always has 32
+# examples. All spectra are
 # [flat](../glossary.md#term-flat-spectrum), and $m = F/K$ is the [signal](../glossary.md#term-signal).
 #
 # There are two sets of test tasks.
@@ -329,8 +336,8 @@ large = pd.concat(to_test, ignore_index=True)
 
 # %% [markdown]
 # A test with a fitted constant might pass any formula. So each set of tasks also tests a wrong bound, which gets
-# its own $c$ from the same fit. The first wrong bound ignores the imbalance. The second divides the last term by
-# only $\sqrt{\xi K}$, as the theorem's statement does in our copy of the paper.
+# its own $c$ from the same fit. The first wrong bound ignores the imbalance. The second has the last term as
+# printed, with $\sqrt{\xi K}$.
 
 
 # %%
@@ -419,10 +426,13 @@ def stays_under(column):
 
 
 closest = (tested.error / tested.bound).max()
+printed = tested.query("cause == 'noise in the examples'")
 chapter.say(
     f"On these {len(tested)} kinds of task, the measured error is never more than {closest:.0%} of the "
-    "bound. Our trained model has too few classes for Assumption 4 with its constant set to 1. So this "
-    "tests the form of the bound in a place where the theorem itself promises nothing."
+    "bound. With the last term as printed, the error reaches "
+    f"{(printed.error / printed.wrong_bound).max():.0e} times the bound.\n\n"
+    "Assumption 4 asks for more classes than our trained model has, if we take its unknown constant to "
+    "be 1. So we have tested the formula on tasks for which the theorem promises nothing."
 )
 chapter.claim(
     "theorem-6",
@@ -430,7 +440,7 @@ chapter.claim(
     "The bound holds under imbalance on flat spectra, with its last term read as appendix I proves it.",
     check=stays_under("bound"),
     evidence=f"We fitted $c$ on {len(small)} kinds of balanced task. We tested no other shape of "
-    "spectrum, and the second row uses $W = I$.",
+    "spectrum, and noise in the examples is tested with $W = I$.",
     control=(
         (
             "a wrong bound: for the centres one that ignores the imbalance, and for the noise one with "
@@ -447,9 +457,9 @@ chapter.claim(
 # rank makes the model more robust to imbalance. We try that on the paper's own
 # [patterns](../glossary.md#term-pattern) of counts. The answer turns out to depend on how we measure robustness.
 #
-# > **Table 1.** Five patterns of counts, with three examples a class on average. For $K = 10$, pattern 1 is balanced,
-# > and the imbalance grows up to pattern 5, which is $[9, 6, 4, 3, 2, 2, 1, 1, 1, 1]$. In our copy of the paper,
-# > pattern 2 is one count short, and we complete it with a 3.
+# > **Table 1.** The paper lists five patterns, with three examples a class on average. For $K = 10$, pattern 1 is
+# > balanced, and the imbalance grows up to pattern 5, which is $[9, 6, 4, 3, 2, 2, 1, 1, 1, 1]$. Our copy lists only
+# > nine counts for pattern 2, so we add a 3.
 #
 # ### The gap and the retained share
 #
@@ -460,11 +470,11 @@ chapter.claim(
 # - The [retained share](../glossary.md#term-retained-share) is the ratio, 0.75.
 #
 # The two can disagree. A model that is hardly better than guessing has little accuracy to lose, so its gap is small
-# even if imbalance takes away half of what it has. **We chose to judge the paper's suggestion by the retained share
-# after we had seen the gap,** so we show both.
+# even if imbalance takes away half of what it has. We judge the paper's suggestion by the retained share.
+# **We chose that measure after we had seen the results for the gap,** so we show both.
 #
 # We ask about the seven smallest classes, which the paper calls the *minority*. The control is the same $W$ with its
-# trace (the sum of its diagonal) removed. That model cannot tell that two inputs are alike, so it only guesses.
+# trace (the sum of its diagonal) removed. That model gives the right class no lead on average, so it only guesses.
 
 # %%
 sigma = icl.training_spectrum(10)
@@ -548,7 +558,8 @@ steepest = by_pattern.query("pattern == 5").set_index("rank")
 chapter.say(
     f"Under pattern 5, the minority keeps {steepest.retained[1.5]:.0%} of its balanced accuracy at stable "
     f"rank 1.5, and {steepest.retained[6]:.0%} at stable rank 6. These are the ends of the range that the "
-    f"paper tests. Outside that range, at stable rank 1, it keeps {steepest.retained[1]:.0%}."
+    f"paper tests. Below that range the trend need not hold: at stable rank 1, it keeps "
+    f"{steepest.retained[1]:.0%}."
 )
 chapter.claim(
     "robustness",
@@ -556,8 +567,8 @@ chapter.claim(
     "Stable rank protects the minority, but this depends on the measure. From stable rank 1.5 to 6 the "
     "retained share rises, although the gap at first gets wider.",
     check=share_rises(by_pattern),
-    evidence=f"We drew {n_tasks:,} tasks at each point. The share must never clearly fall on the way. "
-    "The next card tests the gap.",
+    evidence=f"We drew {n_tasks:,} tasks at each point. The test also fails if any step lowers the "
+    "share by more than chance explains.",
     control=("the trace removed from $W$", share_rises(share_control)),
 )
 
@@ -575,7 +586,7 @@ def gap_turns(table):
 
 
 chapter.say(
-    f"Now take the gap under the same pattern. It is {steepest.gap[1.5]:.2f} at stable rank 1.5, and "
+    f"Under pattern 5, the gap is {steepest.gap[1.5]:.2f} at stable rank 1.5, and "
     f"{steepest.gap[6]:.2f} at stable rank 6. It is widest at stable rank {steepest.gap.idxmax():g}, where "
     f"it is {steepest.gap.max():.2f}. So by the gap, a higher stable rank helps only beyond that point."
 )
@@ -604,8 +615,8 @@ chapter.claim(
 # > $2S_*S_k/(S_* + S_k)$. Scored by sums, it tends to ½ as $S_k$ grows with $S_*$ fixed, whatever the stable rank.
 #
 # For example, with averages, 6 examples against 30 are exactly as good as 10 against 10. It does not matter which of
-# the two classes has the 30, so the majority has no advantage. With sums, a huge rival's chance overlap decides
-# alone, and its sign is a coin toss.
+# the two classes has the 30, so the majority has no advantage. With sums, a huge rival's score swamps the
+# right class's score. That huge score is as often positive as negative, so the rival wins half the time.
 #
 # <details><summary>Proof</summary>
 #
@@ -674,7 +685,8 @@ chapter.figure(
     figure,
     "averaging",
     caption="The error as the rival gets more examples, with 95% bands. Theorem C says that the sums "
-    "should rise to the dotted line at ½, and that the averages should pass through the rings.",
+    "should rise to the dotted line at ½, and that the averages should pass through the rings. Each "
+    "ring is the error of the matching balanced prompt.",
     alt="Pairwise error against the rival's count: sums rise to one half, and averages fall.",
     data=scores,
 )
@@ -702,7 +714,7 @@ arithmetic = Estimate.read(scores, "arithmetic")
 chapter.claim(
     "averaging",
     "Theorem C",
-    "Averaging each class's examples, in place of summing them, removes pairwise majority bias.",
+    "Averaging each class's examples, in place of summing them, removes majority bias between two classes.",
     check=as_predicted(Estimate.read(scores, "harmonic"), 0.5),
     evidence=f"We drew {n_tasks:,} tasks at each point. The theorem predicts the balanced error for "
     "averages, and ½ for sums.",
