@@ -14,10 +14,11 @@
 # vector that stands for a real image or word, obeys neither rule. **How much of the theory carries over?**
 #
 # On the two data sets here, the paper's tasks give a fair first estimate of the error. A close estimate also needs
-# the shape of each class's noise. And imbalance hurts here too, but averaging or centring undoes part of the harm.
+# the shape of each class's noise. As in the paper, a class with many examples takes answers from the others.
+# Averaging each class's examples undoes part of that harm, and so does subtracting the mean of the data.
 #
 # The paper claims nothing about such data, so the claims on this page are the book's own. To add
-# [your embeddings](../manual/own-embeddings.md#in-the-book) to every figure, set the parameter `data`.
+# [your embeddings](../manual/own-embeddings.md#in-the-book) to every figure, set the parameter `data` to their file.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -77,19 +78,19 @@ if data:
 #
 # | rule | score | in words |
 # |---|---|---|
-# | `linear_attention` | $S_k\, \bar x_k^\top x$ | the paper's [linear attention](../glossary.md#term-linear-attention), with the identity as its weight matrix: it adds up the query's [overlaps](../glossary.md#term-overlap) (dot products) with the examples |
+# | `linear_attention` | $S_k\, \bar x_k^\top x$ | the paper's [linear attention](../glossary.md#term-linear-attention), with no trained weights: it adds up the query's [overlaps](../glossary.md#term-overlap) (dot products) with the examples |
 # | `count_normalized` | $\bar x_k^\top x$ | the same, but it averages the overlaps |
 # | `nearest_mean` | $-\lVert \bar x_k - x \rVert^2$ | the class whose mean is closest |
 #
-# Each image or word is one *row* of its data set. `icl.diagnose` splits each class's rows into two halves. It
-# subtracts the mean of all the first halves from every row, which is called *centring*. From the second halves it
-# draws prompts, and measures each rule's error. From the first halves alone, it predicts that error in two ways:
+# Each image or word is one *row* of its data set. The book's function `icl.diagnose` splits each class's rows
+# into two halves: one to predict the error, and one to measure it. It *centres* all rows, by subtracting the mean
+# of the predicting half. Then it makes two predictions:
 #
-# - `isotropic` is the error on the paper's tasks (its Definition 1). All that it knows of the data is the overall
-#   size of the noise, and the [spectrum](../glossary.md#term-spectrum) of the centres, which says how far they
+# - The one named `isotropic` is the error on the paper's tasks (its Definition 1). It uses only the overall size
+#   of the noise, and the [spectrum](../glossary.md#term-spectrum) of the centres. The spectrum says how far they
 #   spread along each of their main directions.
-# - `predicted` knows far more. It keeps each centre where it is, and gives each class Gaussian noise with that
-#   class's own covariance.
+# - The one named `predicted` uses far more. It keeps each centre where it is, and gives each class Gaussian noise
+#   with that class's own covariance.
 #
 # We try both on random subsets of the classes, with queries from the rarer classes of the prompt. A prediction's
 # *miss* is its distance from the measured error.
@@ -176,8 +177,8 @@ legend_above(figure, grid[0])
 chapter.figure(
     figure,
     "predicted-against-measured",
-    caption=f"""Measured and predicted errors, for each rule and each list of counts. The squares
-    show the prediction that uses each class's covariance. Compare them with the measured circles. Each point averages
+    caption=f"""Measured and predicted errors, for each rule and each list of counts. Squares use
+    each class's covariance, and triangles use the paper's tasks. Each point averages
     {n_subsets} subsets of the classes, with a 95% interval. The subsets share rows, so the interval
     speaks only of these data sets.""",
     alt="Measured error beside two predictions, for each rule, pattern of counts and data set.",
@@ -275,9 +276,9 @@ isotropic_miss = mean_miss(attention, "isotropic")
 noisy_miss = mean_miss(attention, "too_noisy")
 chapter.say(
     f"""The paper's tasks were never meant as a model of real data, yet they give a fair first
-    estimate. From the spectrum alone, the mean miss for the two attention rules is
-    {by_name(isotropic_miss, ".3f")}. Some of that is luck. As the next section shows, round noise
-    makes this estimate too low, while centring a few classes by themselves makes it too high."""
+    estimate. From the spectrum alone, the mean miss for `linear_attention` and `count_normalized`
+    is {by_name(isotropic_miss, ".3f")}. Some of that is luck: the estimate has two faults that
+    partly cancel, as the next section shows."""
 )
 chapter.claim(
     "spectrum-gives-an-estimate",
@@ -289,8 +290,8 @@ chapter.claim(
 )
 
 # %% [markdown]
-# We chose `predicted` from about ten candidate formulas, partly on these data. We also set the two cards' limits,
-# 0.05 and 0.1, after seeing the misses. So expect larger misses on other data.
+# Expect larger misses on other data. We chose `predicted` from about ten candidate formulas, partly on these
+# data. We also set the limits in the two claims above, 0.05 and 0.1, after seeing the misses.
 #
 # The figure above also shows that the [nearest mean](../glossary.md#term-nearest-mean) can be the worst rule for a
 # rare class. A mean of few examples keeps more of their noise. In many dimensions, that noise puts the rare
@@ -302,10 +303,10 @@ chapter.claim(
 #
 # 1. *Shared noise:* every class has the same kind of noise.
 # 2. *Round noise:* that noise is equally strong in every direction.
-# 3. *Mixed centres:* only the centres' spectrum is fixed, and a random rotation decides where each centre lies.
+# 3. *Mixed centres:* random rotations mix the centres with one another, so only their spectrum stays fixed.
 #
-# We impose them on the real data, one on top of another, and watch the error of linear attention on balanced
-# prompts.
+# We impose them on the real data, one on top of another, and watch the error of linear attention. Every class
+# has equally many examples.
 #
 # As a [control](../glossary.md#term-control), we also reshape the noise the other way. It keeps its total variance,
 # but all of it now lies in the directions along which the classes differ.
@@ -386,10 +387,9 @@ by_rounding = falls_between("real noise", "round noise")
 by_sharing = falls_between("real noise", "shared noise")
 by_mixing = falls_between("mixed centres", "round noise")
 chapter.say(
-    f"""**On digits and words, round noise matters most, and it makes the task easier.**
-    From real noise to round
-    noise, the error falls by {by_name(by_rounding)}. The first step alone, which gives every class
-    the same noise, accounts for {by_name(by_sharing)}. Mixing the centres at the end changes the
+    f"""**On digits and words, the assumptions about the noise matter most. They make the task
+    easier.** Shared and round noise together lower the error by {by_name(by_rounding)}. Shared
+    noise alone lowers it by {by_name(by_sharing)}. Mixing the centres at the end changes the
     error by {by_name(by_mixing, "+.2f")}."""
 )
 chapter.claim(
@@ -402,20 +402,19 @@ chapter.claim(
 )
 
 # %% [markdown]
-# Why? A query is confused between two classes only by the part of its noise that lies along the line between
-# their centres. In $d$ dimensions, round noise puts just one part in $d$ there. A real class often varies along the
-# very directions that tell the classes apart, so much more of its noise gets in the way.
+# Why is round noise easier? A query is confused between two classes only by its noise along the line between
+# their centres. In $d$ dimensions, round noise has just $1/d$ of its variance there. A real class often varies along
+# the very directions that tell the classes apart, so much more of its noise gets in the way.
 #
-# Why, then, was the prediction `isotropic` close in the first figure, although it has round noise? There each
-# subset of classes was centred by itself, so its centres add up to zero and span one direction fewer. That sets one
-# of their [singular values](../glossary.md#term-singular-value) to zero, and a less even spectrum means more
-# errors. Those extra errors partly made up for the noise being round. In this section all the classes are centred
-# together, so the paper's tasks give a lower error.
+# So round noise makes the prediction `isotropic` too low. Why was it close in the first figure? There a second
+# fault pushed it up. We centred each subset of classes by itself, so its centres added up to zero and spanned one
+# direction fewer. That loss raises the error on the paper's tasks. In this section we centre all the
+# classes together, so that fault is much smaller.
 #
 # ## Which cure works?
 #
-# We start from linear attention on raw embeddings, with the most [imbalanced](../glossary.md#term-imbalance)
-# counts, and try one cure at a time:
+# With [imbalanced](../glossary.md#term-imbalance) counts, linear attention favours the *majority*, the class with
+# the most examples. We take our most imbalanced counts, leave the embeddings uncentred, and try one cure at a time:
 #
 # - *twice the examples* doubles every count;
 # - *averaging* uses the rule `count_normalized`;
@@ -423,7 +422,7 @@ chapter.claim(
 # - *whitening* centres the data, and then stretches them to vary about equally in every direction;
 # - *unit length* scales every vector to length 1. That is a common habit, and it serves as our control.
 #
-# We also ask about the *majority*, the class with the most examples, to see what each cure costs it.
+# We measure the error on queries from all classes, and on the majority's queries alone.
 
 # %%
 cures = {  # each with its preprocessing
@@ -517,9 +516,9 @@ chapter.claim(
 )
 
 # %% [markdown]
-# Real embeddings share a large common vector, so almost every overlap $\bar x_k^\top x$ is positive. Multiplying by the
-# count $S_k$ then favours the largest class, whatever the query. Centring removes the common vector, and averaging
-# removes the factor $S_k$. Doubling all the counts leaves their ratios as they were.
+# Why do these cures work? The mean of real embeddings is far from zero, so almost every overlap $\bar x_k^\top x$ is
+# positive. Multiplying by the count $S_k$ then favours the majority, whatever the query. Centring removes that mean,
+# and averaging removes the factor $S_k$. Doubling all the counts leaves their ratios as they were.
 #
 # ## Exercises
 #
