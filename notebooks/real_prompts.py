@@ -11,11 +11,15 @@
 #
 # Suppose that you sort customers' messages with a language model. Your
 # [prompt](../glossary.md#term-prompt) has twelve examples of one kind of message, and a single
-# example of another kind. [Theorem 6](theorem_6.ipynb#where-the-wrong-answers-go) warns that linear
-# attention would neglect the rare kind. **Does a language model do so on real sentences? What cures
-# it? And does geometry say which class will pay?**
+# example of another kind. The paper's [Theorem 6](theorem_6.ipynb#where-the-wrong-answers-go) warns
+# that linear attention, a simplified transformer, would neglect the rare kind. **Does a language model
+# do so on real sentences? What cures it? And can we predict which class will suffer?**
 #
-# This study is the book's own. To ask the first two questions of your own prompt, run
+# All three models that we recorded do worse on rare classes. Correcting their scores helps the smallest
+# model most, but can do harm if the queries are as uneven as the prompt. The geometry of the sentences'
+# vectors partly predicts which class suffers.
+#
+# This study is the book's own. To test your own prompt, run
 # [`isotropy-icl audit`](../manual/audit.md).
 
 # %% tags=["parameters"]
@@ -60,11 +64,12 @@ warnings.filterwarnings("ignore", "IProgress not found")  # transformers, in a k
 # The money that I added never showed up. ->
 # ```
 #
-# The model answers with the label that it finds likeliest. Each set gives four prompts, in which the
-# counts rotate, so that every intent is the majority once. A name that the model merely likes can then
-# not pass for a majority. All four prompts get the same queries, equally many from each intent.
+# The model answers with the label that it finds likeliest. The intent with 12 examples is the
+# *majority*. Each set gives four prompts, and each intent is the majority in one of them. So a liking
+# for one label's name cannot look like a liking for the majority. All four prompts get the same
+# queries, equally many from each intent.
 #
-# Beside the language models we run the paper's
+# The language models are three sizes of SmolLM2. We also run the paper's
 # [linear attention](../glossary.md#term-linear-attention) on the same examples and queries. It needs
 # each sentence as a vector, or *embedding*. We take those from the small encoder `all-MiniLM-L6-v2`,
 # and subtract their mean.
@@ -93,7 +98,7 @@ fresh_sets = rows[rows["subset"] >= design.n_subsets]
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 n_asked = {names[record.unit.classifier]: record.unit.n_queries for record in run.records}
-sizes = [f"{literal(name)} ({n_asked[name]} queries an intent)" for name in models]
+sizes = [f"{literal(name)} ({n_asked[name]} queries per intent)" for name in models]
 origin = "Your settings" if settings else "A toy table" if source == "smoke" else "Recorded"
 chapter.provenance(
     f"{origin}, on {plural(design.n_subsets, 'set')}, in float32: {listed(sizes)}."
@@ -115,8 +120,8 @@ def for_each_model(table, column, spec, **where):
 # ## Do rare intents suffer?
 #
 # An intent's [recall](../glossary.md#term-recall) is the share of its queries that get the right
-# answer. We measure it at each number of examples. Answers within one set are related, so all our
-# intervals count only whole sets as independent.
+# answer. We measure it at each number of examples. Answers within one set are related, so our
+# intervals treat each set as one sample.
 
 
 # %%
@@ -148,7 +153,7 @@ chapter.figure(
     figure,
     "real-recall",
     caption="The same intents and queries at each count, with 95% bands. A curve that falls "
-    "towards the left neglects rare intents.",
+    "towards the left shows worse recall for rare intents.",
     alt="Recall against an intent's number of examples, for each model and for linear attention.",
     data=recalls,
 )
@@ -166,8 +171,8 @@ chapter.figure(
 # - **Among the mistakes** on the other three intents, a fair model names the majority a third of the
 #   time. We added this measure later, because it does not depend on the accuracy.
 #
-# As a [control](../glossary.md#term-control), we take the wrong intent for the majority: the one with
-# the second fewest examples.
+# As a [control](../glossary.md#term-control), we repeat both measures for the intent with the second
+# fewest examples, which should not be favoured.
 
 
 # %%
@@ -234,8 +239,8 @@ judge_favour(
 # %% [markdown]
 # ### Does the bias shrink as the model grows?
 #
-# The first measure would fall with size even if the model only became more accurate. So the claim must
-# pass by both measures.
+# The recorded runs do not settle this. The majority's share of the answers falls, but better accuracy
+# alone would do that. Its share of the mistakes must fall too, and that share is too uncertain to tell.
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 series = [name for name in ("SmolLM2-135M", "SmolLM2-360M", "SmolLM2-1.7B") if name in models]
@@ -255,24 +260,25 @@ chapter.claim(
 # ## Which cure works?
 #
 # Three cures leave the prompt alone. They are kinds of
-# [calibration](../glossary.md#term-calibration): each adds an *offset* to each label's score, which
-# is the logarithm of its probability.
+# [calibration](../glossary.md#term-calibration): each adds a number, the *offset*, to each label's
+# score. A score is the logarithm of the label's probability.
 #
 # - **Log count** subtracts the logarithm of the label's number of examples.
 # - **Contextual** calibration ([Zhao and colleagues](../related-work.md#zhao2021calibrate)) subtracts
 #   what the label scores on queries that say nothing, such as "N/A".
 # - **Batch** calibration ([Zhou and colleagues](../related-work.md#zhou2023batch)) subtracts the
-#   label's mean score over the queries. It does not need their right answers.
+#   label's mean score over a batch of queries. It does not need their right answers.
 #
 # Two more cures change the prompt. **Drop examples** keeps one example of every intent. **Add
-# examples** gives every intent five, which keeps the prompt's length but needs new examples.
+# examples** gives every intent five, which needs new examples but hardly lengthens the prompt.
 #
 # Batch calibration assumes that a label which scores high on average is being favoured. But that label
 # may simply be right more often. So we try every cure on two mixes of queries. In the *equal* mix, all
 # intents are equally common. In the *skewed* mix, we weight the queries 12:4:2:1, like the prompt.
+# We draw each batch at random from the mix, and average over many batches.
 #
-# A real batch does not hold exactly the right number of each intent, and whoever arranged that would
-# need the answers. So we draw each batch at random from the mix, and average over many batches.
+# In the recorded runs, no cure helps everywhere. With equal queries, calibration and adding examples
+# help the smaller models most. With skewed queries, batch calibration and dropping examples do harm.
 
 # %%
 batch_seed = chapter.seed("batches")
@@ -375,7 +381,7 @@ def is_gain(table, **where):
     return shows_effect(found, WORTH_FINDING, "the gain in accuracy")
 
 
-WRONG = "offsets that were fitted behind another prompt"
+WRONG = "offsets that were fitted to another prompt"
 most_biased = majority.set_index("model")["answers"].idxmax()
 chapter.claim(
     "offsets-help-a-biased-model",
@@ -403,10 +409,9 @@ for card, mix, wording in [
 #
 # Linear attention is biased because it *adds up* each class's examples, so that twelve examples
 # outvote one. [Theorem C](theorem_6.ipynb#average-dont-sum) says that *averaging* them removes the bias
-# between any two classes. That cure needs no language model at all. Embed the same 19 examples, take
-# each intent's mean, and compare the query with the four means. We compare in two ways: by the largest
-# dot product (the *class mean*), and by the smallest distance (the
-# [nearest mean](../glossary.md#term-nearest-mean)).
+# between any two classes. That cure needs no language model at all. Embed the prompt's examples, and take
+# each intent's mean. The rule *class mean* picks the mean that has the largest dot product with the
+# query. The rule [nearest mean](../glossary.md#term-nearest-mean) picks the closest mean.
 
 
 # %%
@@ -447,7 +452,7 @@ standings = chapter.sweep(standing, classifier=contenders, mix=MIXES)
 on_equal = standings[standings["mix"] == "equal"].set_index("classifier")["standing"]
 calibrated = [f"{on_equal[f'{m}, batch calibration']:.2f} for {literal(m)}" for m in models]
 chapter.say(
-    f"With equal queries, the sum of each class's embeddings has an accuracy of "
+    f"With equal queries, linear attention (the *class sum*) has an accuracy of "
     f"{on_equal['embeddings, class sum']:.2f}. The class mean has "
     f"{on_equal['embeddings, class mean']:.2f}, and the nearest mean has "
     f"{on_equal['embeddings, nearest mean']:.2f}. With batch calibration, the language models "
@@ -483,24 +488,23 @@ chapter.claim(
     "This book",
     "On real sentences' embeddings, averaging each class's examples beats adding them up.",
     check={rule: beats_the_sum(rule) for rule in ["class mean", "nearest mean"]},
-    evidence=f"We used equal queries, behind the prompts of {plural(design.n_subsets, 'set')}.",
+    evidence=f"We used equal queries, with the prompts of {plural(design.n_subsets, 'set')}.",
     control=("each sum divided by another class's count", beats_the_sum("wrong counts")),
 )
 
 # %% [markdown]
 # ## Does geometry say which class will pay?
 #
-# Counts alone predict the same recall for all intents with the same number of examples. Geometry says
-# more. Linear attention loses a rare intent when its embeddings point the same way as a larger
-# intent's. Does a language model lose the same intents?
+# Counts alone predict the same recall for all intents with the same number of examples. The directions of
+# the embeddings say more. Linear attention fails on a rare intent whose embeddings point the same way
+# as a larger intent's. Does a language model fail on the same intents?
 #
 # For each intent of each prompt we have two recalls, linear attention's and the model's. From both we
 # subtract the mean recall at that count, and then we correlate what is left. If geometry adds nothing
 # to the counts, the correlation is 0.
 #
-# Twenty sets are too few for this test. So we fixed a number of *fresh* sets that would find a
-# correlation of 0.25 at least nine times in ten. We recorded them for the two smaller models, and we
-# judge on the fresh sets alone.
+# Twenty sets are too few for this test, so it uses only *fresh* sets, recorded for the two smaller
+# models. We drew enough to detect a true correlation of 0.25 at least nine times in ten.
 
 
 # %%
@@ -563,7 +567,7 @@ grouped = chapter.sweep(rare_recall, model=fresh_models, linear_recall=[0, 0.5, 
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 if fresh_models:
-    chapter.say(f"The correlation is {for_each_model(links, 'r', '.2f')}.")
+    chapter.say(f"The two recalls have a correlation of {for_each_model(links, 'r', '.2f')}.")
     figure, axes = plots.panels(height=3.4)
     plots.curves(axes, grouped, "linear_recall", "rare_recall", by="model")
     axes.set(xlabel="linear attention's recall, to the nearest half", xticks=[0, 0.5, 1])
@@ -573,7 +577,7 @@ if fresh_models:
         figure,
         "real-geometry",
         caption="The rarest intents of the fresh sets, with 95% bands. Counts alone predict flat "
-        "lines. A line that rises loses the same intents as linear attention does.",
+        "lines. A rising line means that the model and linear attention fail on the same intents.",
         alt="Each model's recall of the rarest intent, against that of linear attention.",
         data=grouped,
     )
@@ -591,15 +595,15 @@ if fresh_models:
 chapter.claim(
     "geometry-says-who-pays",
     "This book",
-    "Linear attention on sentence embeddings predicts which intents a language model will lose, beyond what their counts predict.",
+    "Linear attention on sentence embeddings predicts which intents a language model will fail on, beyond what their counts predict.",
     check=is_linked("r") or None,
     evidence=evidence,
     control=("the embeddings of another set", is_linked("other")),
 )
 
 # %% [markdown]
-# A correlation does not show that the model computes linear attention. Both may just find the same
-# sentences ambiguous.
+# So in the recorded runs, geometry predicts a modest part of the failures. That does not show that the
+# model computes linear attention. Both may just find the same sentences ambiguous.
 #
 # ## What should you do with your own prompt?
 #
@@ -617,8 +621,8 @@ chapter.claim(
 #
 # ## Exercises
 #
-# **Exercise 1.** Some sets are harder than others, for every classifier. Does geometry still pick the
-# victim among the intents of one set?
+# **Exercise 1.** Some sets are harder than others, for every classifier. Within one set, does geometry
+# still predict which intent suffers?
 
 # %% tags=["solution"] jupyter={"source_hidden": true}
 within_sets = [
@@ -626,7 +630,7 @@ within_sets = [
     for name in fresh_models
 ]
 chapter.solution(
-    "Subtract the mean of each set and count, in place of each count's. The correlation is then "
+    "Subtract the mean recall at each count within each set. The correlation is then "
     f"{listed(within_sets or ['unknown, as there are no fresh sets'])}."
 )
 
