@@ -10,15 +10,18 @@
 # # Planted geometry
 #
 # In the [last chapter](language_models.ipynb#how-can-we-change-the-stable-rank-and-keep-the-classes)
-# we changed the [stable rank](../glossary.md#term-stable-rank) of a set of classes by grouping real
-# words differently. But classes whose vectors are close also tend to be close in meaning, and a
-# language model knows meanings. So the model may have responded to the meanings, and not to the geometry.
+# we changed the [stable rank](../glossary.md#term-stable-rank) of a set of classes: the number of
+# directions over which their centres spread. We did so by regrouping real words. But words whose vectors
+# are close also tend to be close in meaning. So the model may have responded to meaning, not geometry.
 #
-# **Does geometry itself change what a language model learns in context?** To find a cause, change one
-# thing. A model reads each word as a vector, and nothing stops us from choosing the vectors. So we draw
-# the theory's own random [tasks](../glossary.md#term-task), and *plant* their points in a model's input,
-# in place of words. The model is not trained further. This experiment is the book's own, since the
-# paper's theorems promise nothing about language models.
+# **Does geometry itself change what a language model learns from its prompt?** A model reads each word
+# as a vector, and we can choose those vectors. So we draw the paper's random
+# [tasks](../glossary.md#term-task), and *plant* their points in a model's input, in place of words. The
+# model is not trained further.
+#
+# In the recorded runs, a higher stable rank makes every model more accurate. But uneven numbers of
+# examples cost about as much accuracy as before. This experiment is the book's own, since the paper's
+# theorems promise nothing about language models.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -65,7 +68,7 @@ warnings.filterwarnings("ignore", "IProgress not found")  # transformers, in a k
 #
 # The vectors must look to the model roughly like those of its real words. A task has $K$ classes in $d$
 # dimensions, and its centres have the total squared length $F$, the
-# [energy](../glossary.md#term-energy). We turn its point $x$ into the vector
+# [energy](../glossary.md#term-energy). We turn each point $x$ of the task into the vector
 #
 # $$e(x) = \bar e + \ell\,\frac{Qx}{\sqrt{F/K + d}}.$$
 #
@@ -74,9 +77,8 @@ warnings.filterwarnings("ignore", "IProgress not found")  # transformers, in a k
 # the model's larger space, in random perpendicular directions, so it keeps every angle and the stable
 # rank.
 #
-# The answers come from the experiment `planted`. If you change one of
-# [its settings](../manual/experiments.md#planted-geometry), the notebook runs the experiment with
-# your settings.
+# The next cell loads the answers of the experiment `planted`. To run it afresh, set the parameter `model`,
+# or give [other settings](../manual/experiments.md#planted-geometry) in `settings`.
 
 # %%
 changes = dict(settings or {})
@@ -112,15 +114,15 @@ sample = f"{n_prompts:,} queries at each point, shared among {plural(design.n_co
 is_recorded = profile == "recorded" and not changes
 chapter.provenance(
     f"{'Recorded results' if is_recorded else 'Results for these settings'} of "
-    f"{listed(map(literal, models))}, in {listed(run.table['precision'].unique())}, with the "
-    f"study's seed {design.seed}."
+    f"{listed(map(literal, models))}, computed in {listed(run.table['precision'].unique())} "
+    f"with seed {design.seed}."
     + (f" **Not finished:** {listed(map(literal, sorted(unfinished)))}." if unfinished else "")
 )
 chapter.say(
-    f"Here $K = {len(design.patterns[0])}$, $d = {design.dim}$ and $F/K = {design.signal:g}$. In "
-    f"[pattern](../glossary.md#term-pattern) 1, the classes have {listed(design.patterns[0])} "
-    f"examples. In pattern {last}, they have {listed(design.patterns[-1])}. The queries come from "
-    f"the {run.records[0].unit.n_queried} smallest classes."
+    f"Here $K = {len(design.patterns[0])}$, $d = {design.dim}$ and $F/K = {design.signal:g}$. A "
+    "[pattern](../glossary.md#term-pattern) lists each class's number of examples. Pattern 1 is "
+    f"{listed(design.patterns[0])}. Pattern {last} is {listed(design.patterns[-1])}. The queries "
+    f"come from the {run.records[0].unit.n_queried} smallest classes."
 )
 starts_balanced = len(set(design.patterns[0])) == 1
 comparable = starts_balanced and len(set(design.patterns[-1])) > 1
@@ -129,14 +131,15 @@ span = f"from stable rank {ranks[0]:g} to {ranks[-1]:g}"
 # %% [markdown]
 # ## Does stable rank raise accuracy?
 #
-# The paper's Theorem 5 bounds the error by something that falls as the stable rank rises. So we raise
-# the stable rank of a [spiked spectrum](../glossary.md#term-spiked-spectrum), and keep its energy fixed.
+# The paper's bound on the error, Theorem 5, falls as the stable rank rises. We give the centres a
+# [spiked spectrum](../glossary.md#term-spiked-spectrum): one strong direction, and the rest equally weak.
+# Then we raise the stable rank, and keep the energy fixed.
 # The paper's [linear attention](../glossary.md#term-linear-attention) gets the very same tasks.
 #
 # We draw each context once, and show it at every stable rank with the same noise, the same order of
-# examples and the same letters. Only the spectrum changes, which removes much of the luck.
-# As a [control](../glossary.md#term-control), we take each context's accuracies and deal them out to the
-# stable ranks at random. That should leave no gain.
+# examples and the same letters. Only the spectrum changes. As a
+# [control](../glossary.md#term-control), we shuffle each context's accuracies among the stable ranks.
+# That should leave no gain.
 
 
 # %%
@@ -220,8 +223,8 @@ if dips:
 #
 # A [flat spectrum](../glossary.md#term-flat-spectrum) crowds the centres into a few equally strong
 # directions. It can have the same stable rank and energy as a spiked one, and yet be
-# [harder for linear attention](theorem_5.ipynb#flat-is-harder-than-spiked). If a language model also tells the two apart, then
-# the cause is the whole geometry, and the stable rank is only one summary of it.
+# [harder for linear attention](theorem_5.ipynb#flat-is-harder-than-spiked). The two language
+# models that we recorded on it find it harder too, so the stable rank is not all that matters.
 
 
 # %%
@@ -247,7 +250,7 @@ if len(leads):
     chapter.say(
         f"At stable rank {shared_ranks[0]:g}, changing a flat spectrum to a spiked one adds "
         f"{leads['lead'].mean():.2f} to the accuracy, on average over the "
-        f"{plural(len(with_flat), 'model')} that met both shapes. For comparison, going {span} adds "
+        f"{plural(len(with_flat), 'model')} tested on both. For comparison, going {span} adds "
         f"{same_models['gain'].mean():.2f} for the same models."
     )
 if with_flat:
@@ -331,8 +334,8 @@ top_accuracy = outcomes("mean of the models", ranks[-1]).mean()
 if np.isfinite([bottom["retained"], top["retained"]]).all():
     chapter.say(
         f"As we go {span}, the gap goes from {bottom['gap']:.3f} to {top['gap']:.3f}. The retained "
-        f"share goes from {bottom['retained']:.2f} to {top['retained']:.2f}. Had the gap not changed "
-        f"at all, the higher accuracy alone would have taken the retained share to "
+        f"share goes from {bottom['retained']:.2f} to {top['retained']:.2f}. Even with an "
+        f"unchanged gap, the change in accuracy would have taken the retained share to "
         f"{1 - bottom['gap'] / top_accuracy:.2f}."
     )
 
@@ -356,13 +359,12 @@ chapter.figure(
 )
 
 # %% [markdown]
-# How large a fall in the gap should we look for? In the paper's experiments on real words, the gap
-# falls by 0.044 for each unit of stable rank, on average over its three models. Real sets of words span
-# about two units, which makes a fall of 0.088.
+# So in the recorded runs, the gap hardly moves. The retained share rises mostly because accuracy does.
 #
-# The three cards below ask whether a gap remains, whether it narrows, and whether the retained share
-# rises. The claim that the gap narrows holds if the gap clearly falls. It does not hold if we see no clear
-# fall, and can also rule out one as large as 0.088.
+# Could we have missed a fall as large as the paper's? In the paper's experiments on real words, the gap
+# falls by 0.044 for each unit of stable rank, on average over its three models. Real sets of words span
+# about two units, which makes a fall of 0.088. So the second claim below fails if its interval includes
+# 0 and rules out a fall of 0.088.
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 highest = {name: imbalance(name, ranks[-1]) for name in judged}
@@ -399,7 +401,8 @@ chapter.claim(
 #
 # Planted vectors tell us what geometry *can* do to a model. They do not tell us how much it explains for
 # real words, whose labels mean something. They also point in random directions, unlike a model's own
-# vectors. And the length $\ell$ is our choice, so these results do not say which model is better.
+# vectors. And accuracy depends on the vectors' length, which we chose (see Exercise 2). So these results
+# do not say which model is better.
 #
 # ## Exercises
 #
