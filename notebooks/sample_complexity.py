@@ -15,7 +15,7 @@
 #
 # The paper says that no learner can. We find that it depends on the [spectrum](../glossary.md#term-spectrum),
 # which says how far the classes spread along each direction. The paper is right on the spectra that it tests.
-# But if all the classes lie in a small share of the directions, a learner can need far fewer examples.
+# But if the classes far outnumber the directions that they use, a learner can need far fewer examples.
 #
 # The paper counts those directions by the [stable rank](../glossary.md#term-stable-rank). In high dimension,
 # and with classes far apart, we prove that another count usually sets the number of examples: the
@@ -1130,8 +1130,8 @@ chapter.claim(
 # %% [markdown]
 # ## Is there one formula for every spectrum?
 #
-# Yes: the information $\mathcal I$, from the figure's fourth panel. With too little information every learner fails.
-# With about twice that amount, the pooled learner succeeds.
+# Yes: the information $\mathcal I$, from the figure's fourth panel. Every learner needs a certain amount of it.
+# With many classes, about twice that amount is enough for the pooled learner.
 #
 # > **Theorem J (this book).** Take any spectrum, a balanced prompt, and a query from a uniformly drawn class. Fix
 # > $S/d$, and let $d \to \infty$.
