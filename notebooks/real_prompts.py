@@ -364,7 +364,7 @@ for axes, mix in zip(panels, MIXES, strict=True):
     axes.axhline(0, color=plots.GREY, linestyle=":", gid="guide")
     axes.set_xticks(range(len(CURES)), CURES, rotation=25, ha="right")
     axes.set(title=f"{mix} queries", ylabel="gain in accuracy")
-panels[0].legend(loc="lower left")
+panels[1].legend(loc="upper right", frameon=True)
 chapter.figure(
     figure,
     "real-cures",

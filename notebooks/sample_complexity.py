@@ -799,10 +799,10 @@ def theorem_g(pooling, fixed):
     gain = Estimate.mean(starved[fixed])
     return {
         "(a) is enough": at_most(
-            used, 1, "the $S$ needed over what (a) allows", cases=sizes_in(covered)
+            used, 1, "the $S$ needed, divided by the $S$ of part (a),", cases=sizes_in(covered)
         ),
         "(a) follows r/K": agrees(left_over, 0, 0.25, "the power of $r/K$ in that ratio"),
-        "(b)": at_most(gain, 1, "the gain on ½ over what (b) allows"),
+        "(b)": at_most(gain, 1, "the lead over guessing, divided by the limit of part (b),"),
     }
 
 

@@ -23,7 +23,7 @@
 #   examples wins too often (sections 1 to 3).
 # - **The number of examples that the best learner needs follows another measure of spread,** the
 #   participation ratio (section 4).
-# - **Crowded classes hurt attention far more than they hurt the task.** A simple rule is almost always
+# - **Crowded classes defeat attention even where the task is easy.** A simple rule is almost always
 #   right where attention is wrong a third of the time (section 5).
 # - **In small language models, only part of the prediction shows.** Well-spread classes of real words are
 #   a little easier, though not clearly so for every model and prompt. We find no sign that they suffer less
@@ -287,7 +287,7 @@ chapter.figure(
 )
 
 # %% [markdown]
-# ## 5. Crowded classes hurt attention more than they hurt the task
+# ## 5. Crowded classes defeat attention even where the task is easy
 #
 # **Verdict: [holds](softmax_transformers.ipynb#claim-bayes-rule).** This result is the book's own too. A low
 # stable rank might make the task itself hard, or it might only defeat attention's way of solving it. To find out,

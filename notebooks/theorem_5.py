@@ -363,7 +363,7 @@ def stays_under(column):
     checks = {}
     for cause, rows in tested.groupby("cause", sort=False):
         ratio = Estimate.read(rows, "error") / rows[column].to_numpy()
-        cases = [f"r = {row.r:g}, m = {row.m:,g}, d = {row.d:.3g}" for row in rows.itertuples()]
+        cases = [f"r = {row.r:g}, m = {row.m:,g}, d = {row.d:,.0f}" for row in rows.itertuples()]
         what = "the error divided by the bound"
         checks[cause.capitalize()] = at_most(ratio, 1, what, cases=cases)
     return checks

@@ -416,7 +416,7 @@ def stays_under(column):
     for cause, rows in tested.groupby("cause"):
         ratio = Estimate.read(rows, "error") / rows[column].to_numpy()
         names = [
-            f"a rival of {row.rival}, r = {row.r}, m = {row.m:,}, d = {row.d:.3g}"
+            f"a rival of {row.rival}, r = {row.r}, m = {row.m:,}, d = {row.d:,.0f}"
             for row in rows.itertuples()
         ]
         checks[cause.capitalize()] = at_most(

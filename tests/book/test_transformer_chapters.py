@@ -86,7 +86,7 @@ def test_one_run_of_one_experiment_is_shown_and_decides_nothing(name, experiment
     for path in (shipped_root() / "results" / experiment).glob(f"{run}.*"):
         shutil.copy(path, tmp_path / experiment)
     found = rehearse(source_of(name), results=str(tmp_path), n_classes=[5], depth=[1], seeds=2)
-    assert any(f"`{experiment}` on record: 1 of 2" in text for text in found.texts)
+    assert any(f"`{experiment}` has 1 of 2" in text for text in found.texts)
     # One run can show a head in every layer. It has no spread, so it can show no mean.
     of_means = {verdict for card, verdict in found.verdicts.items() if card != "diagonal-head"}
     assert of_means <= {"inconclusive", "not tested"}

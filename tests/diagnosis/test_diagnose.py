@@ -357,7 +357,7 @@ def test_no_advice_is_given_where_nothing_helps():
 
 def test_the_advice_says_what_a_cure_costs_the_majority():
     start, averaged, *rest = advise(as_dataset(X + 3, Y, [20, 1]), [1], 500, 0)
-    assert re.search(r"errs 1\.000 .*, and 0\.000 .* on the majority", start)
+    assert re.search(r"raw data: 1\.000 .*, and 0\.000 .* on the majority", start)
     assert re.search(r"averaging: 0\.[2-6].*, and 0\.[2-6].* on the majority", averaged)
     assert "There are too few rows to try twice the examples." in rest
 

@@ -82,10 +82,10 @@ def test_rates_keep_their_intervals_and_print_an_upper_limit():
     ("values", "stderrs", "reading"),
     [
         # The widest interval comes nearest the limit, but its value is the best.
-        ([0.9, 0.2, 0.5], [0.2, 0.01, 0.01], "is 0.2 in the worst of 3 cases (b)"),
+        ([0.9, 0.2, 0.5], [0.2, 0.01, 0.01], "is 0.2 in the least favourable of 3 cases (b)"),
         ([0.9, 0.2, 0.5], [1, 0.01, 0.01], "is 0.9 in the worst undecided one among 3 cases (a)"),
         ([-3, -1, 0.5], [9, 0.01, 0.01], "is -1 in the worst clear failure among 3 cases (b)"),
-        ([-3, -1, 0.5], [0.8, 0.01, 0.01], "is -3 in the worst of 3 cases (a)"),
+        ([-3, -1, 0.5], [0.8, 0.01, 0.01], "is -3 in the least favourable of 3 cases (a)"),
     ],
 )
 def test_a_check_names_its_worst_value(values, stderrs, reading):
@@ -101,13 +101,15 @@ def test_joined_checks_report_the_worst_value_too():
 
 def test_values_with_limits_of_their_own_are_compared_by_share():
     check = at_most([0.0001, 0.9], [0.001, 1], cases=["rare", "common"])
-    assert check.found == "the value is 0.9 in the worst of 2 cases (common)"
+    assert check.found == "the value is 0.9 in the least favourable of 2 cases (common)"
 
 
 def test_the_worst_curve_is_the_one_that_moves_least():
     curves = Estimate(np.array([[0.9, 0.1], [0.5, 0.4]]), np.array([[0.1], [0.001]]))
     check = falls(curves, cases=["noisy", "slow"])
-    assert check.found == "the value goes from 0.5 to 0.4 in the worst of 2 curves (slow)"
+    assert (
+        check.found == "the value goes from 0.5 to 0.4 in the least favourable of 2 curves (slow)"
+    )
 
 
 def test_cases_may_be_nested_but_must_name_every_value():

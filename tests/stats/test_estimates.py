@@ -55,8 +55,8 @@ def test_a_check_quotes_the_worst_case_and_the_interval_that_decided():
     low, high = stats.norm.interval(1 - 0.001 / 2, 2.9, 0.1)
     undecided = at_most(measured, 3, "the ratio")
     assert undecided.why == (
-        f"The ratio is 2.9 (99.9% interval {low:.3g} to {high:.3g}) in the worst of 2 cases. "
-        "A value above 3 would fail, and is not ruled out."
+        f"The ratio is 2.9 (99.9% interval {low:.3g} to {high:.3g}) in the least favourable "
+        "of 2 cases. A value above 3 would fail, and is not ruled out."
     )
     assert every([at_most(measured, 9), undecided, at_least(measured, 0)]).why == undecided.why
     assert (undecided & at_least(measured, 2)).reading == "the value is 1"

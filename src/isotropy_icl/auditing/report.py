@@ -55,7 +55,7 @@ def _scope(trial: Trial) -> list[str]:
     n_queries = len(trial.queries.texts)
     sentences = [
         (
-            f"{n_queries:,} queries behind a prompt of {classes.counts.sum():,} examples. "
+            f"Asked {n_queries:,} queries, with {classes.counts.sum():,} examples in the prompt. "
             "Brackets are 95% intervals."
         )
     ]
@@ -119,10 +119,8 @@ def _leanings(trial: Trial) -> list[str]:
     excess = trial.excess()
     return [
         *sentences,
-        (
-            f"Of an even mix, the majority is {fair:.0%} and gets {fair + excess.value:.0%} of the "
-            f"answers: {excess:+.0%}."
-        ),
+        f"With equal queries from each class, the majority should get {fair:.0%} of the answers.",
+        f"It gets {fair + excess.value:.0%}, which is off by {excess:+.0%}.",
     ]
 
 

@@ -15,7 +15,7 @@ from isotropy_icl.stats import Check
 Checks = Check | Mapping[str, Check]
 
 _CONTROL_OUTCOMES = {
-    False: "That fails the test, as it should.",
+    False: "That fails the test, as a control should.",
     None: "That is too close to call, so it does not show that the test can fail.",
     True: "That passes too, so the test cannot tell right from wrong.",
 }
@@ -148,12 +148,13 @@ class Card:
         shared = _reasons(_shared(self.stated), _shared(self.corrected))
         paragraphs.append(f"{shared} {self.evidence}".strip())
         if isinstance(self.control, Mapping):
-            paragraphs.append(f"As a *control*, each test is run again with {self.wrong}.")
+            paragraphs.append(f"Each row's *control* should fail. It uses {self.wrong}.")
 
         items = [f"- {heading_of(row)} {self._row_text(row)}" for row in self.rows if row.name]
         paragraphs.append("\n".join(items))
         if isinstance(self.control, Check):
-            paragraphs.append(f"*Control.* With {self.wrong}, {_control_text(self.control)}")
+            outcome = _control_text(self.control, _CONTROL_OUTCOMES)
+            paragraphs.append(f"*Control.* With {self.wrong}, {outcome}")
         return "\n\n".join(filter(None, paragraphs))
 
     def _row_text(self, row: Row) -> str:
@@ -164,10 +165,10 @@ class Card:
             is_needed = row.stated is not None and row.stated.passed is False
             sentences.append(_test_of_correction(row.corrected) if is_needed else "")
         if isinstance(self.control, Mapping) and row.control is not None:
-            text = _control_text(row.control)
+            text = _control_text(row.control, _CONTROL_OUTCOMES | {False: "That fails."})
             quantity = row.control.quantity
             if row.stated is not None and quantity and quantity == row.stated.quantity:
-                text = "the same measure" + text.removeprefix(quantity)
+                text = "that number" + text.removeprefix(quantity)
             sentences.append(f"*In the control,* {text}")
         return "<br>".join(filter(None, sentences))
 
@@ -201,6 +202,6 @@ def _found(check: Check) -> str:
     return check.reading + plain(check.case)
 
 
-def _control_text(control: Check) -> str:
+def _control_text(control: Check, outcomes: Mapping[bool | None, str]) -> str:
     reading = _found(control) or "the test is the same"
-    return f"{reading}. {_CONTROL_OUTCOMES[control.passed]}"
+    return f"{reading}. {outcomes[control.passed]}"

@@ -148,7 +148,7 @@ def _queries(counts: Counts, queried: list[int] | None) -> str:
         return "queries from every class"
 
     asked = " or ".join(str(sizes[place]) for place in queried)
-    return f"queries from a class with {asked} of the examples"
+    return f"queries from a class whose count is {asked}"
 
 
 def _say(text: str, bullet: str = "") -> None:

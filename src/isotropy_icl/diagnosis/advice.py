@@ -49,7 +49,7 @@ def advise(data: Dataset, queried: list[int], n_tasks: int, seed: int) -> list[s
         untried.append("There are too few rows to try twice the examples.")
 
     return [
-        f"Linear attention on the raw data errs {start}.",
+        f"With linear attention on the raw data: {start}.",
         *(f"With {name}: {errors}." for name, errors in cures.items()),
         *untried,
         _most_helpful(start.asked, {name: errors.asked for name, errors in cures.items()}),

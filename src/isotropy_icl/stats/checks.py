@@ -101,8 +101,9 @@ def at_most(
     :returns: the outcome, and a sentence about the worst case.
 
     >>> from isotropy_icl.stats import at_most
-    >>> at_most([0.1, 0.3], 0.5, "the error", cases=["K = 5", "K = 10"]).why
-    'The error is 0.3 in the worst of 2 cases (K = 10). A value above 0.5 would have failed.'
+    >>> check = at_most([0.1, 0.3], 0.5, "the error", cases=["K = 5", "K = 10"])
+    >>> check.passed, check.found
+    (True, 'the error is 0.3 in the least favourable of 2 cases (K = 10)')
     """
     return _inside(measured, -np.inf, limit, what, cases)
 
@@ -289,7 +290,8 @@ def _trend(measured: object, what: str, cases: Names, *, should_fall: bool) -> C
     worst_curve = _Points(*(part[worst.place] for part in curves))
     finding, change = _describe_step(worst_curve, steps[worst.place])
     turn = "rise" if should_fall else "fall"
-    return _check(worst, what, finding, change, f"A {turn} at any step")
+    where = " at any step" if value.shape[1] > 2 else ""
+    return _check(worst, what, finding, change, f"A {turn}{where}")
 
 
 def _describe_step(curve: _Points, step: _Step) -> tuple[str, str]:
@@ -336,7 +338,7 @@ def _worst(
     if room.size == 1:
         phrase = name
     elif room[place] == room.min():
-        phrase = f" in the worst of {room.size:,} {things}{name}"
+        phrase = f" in the least favourable of {room.size:,} {things}{name}"
     else:
         kind = "undecided one" if passed is None else "clear failure"
         phrase = f" in the worst {kind} among {room.size:,} {things}{name}"
