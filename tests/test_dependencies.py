@@ -22,7 +22,6 @@ COLAB = {
     "safetensors": "0.8.0",
     "scikit-learn": "1.6.1",
     "scipy": "1.16.3",
-    "seaborn": "0.13.2",
     "sentence-transformers": "5.7.0",
     "tabulate": "0.9.0",
     "torch": "2.11.0",

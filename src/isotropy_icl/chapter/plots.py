@@ -9,7 +9,6 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
-import seaborn as sns
 from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -28,34 +27,39 @@ DIVERGING = "RdBu_r"
 
 _FONT = "DejaVu Sans"
 _PAGE_WIDTH = 7.6
+_INK = "#262626"
+_THEME = {
+    "axes.axisbelow": True,
+    "axes.edgecolor": _INK,
+    "axes.grid": True,
+    "axes.labelcolor": _INK,
+    "axes.labelsize": 10,
+    "axes.prop_cycle": plt.cycler(color=COLORS),
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlesize": 10,
+    "figure.constrained_layout.use": True,
+    "font.family": _FONT,
+    "font.size": 9,
+    "grid.color": "#ebebeb",
+    "legend.fontsize": 8.5,
+    "legend.frameon": False,
+    "lines.linewidth": 1.6,
+    "lines.markeredgewidth": 0,
+    "lines.markersize": 4.5,
+    "lines.solid_capstyle": "round",
+    "patch.edgecolor": "white",
+    "patch.force_edgecolor": True,
+    "pdf.fonttype": 42,  # TrueType, which publishers ask for
+    "text.color": _INK,
+    "xtick.color": _INK,
+    "ytick.color": _INK,
+}
 
 
 def use_theme() -> None:
     pd.set_option("display.float_format", _short_number)
-    sizes = dict.fromkeys(["xtick.labelsize", "ytick.labelsize", "legend.title_fontsize"], 9)
-    sns.set_theme(
-        style="ticks",
-        palette=list(COLORS),
-        font=_FONT,
-        rc={
-            **sizes,
-            "axes.grid": True,
-            "axes.labelsize": 10,
-            "axes.linewidth": 0.8,
-            "axes.spines.right": False,
-            "axes.spines.top": False,
-            "axes.titlesize": 10,
-            "figure.constrained_layout.use": True,
-            "font.size": 9,
-            "grid.color": "#ebebeb",
-            "legend.fontsize": 8.5,
-            "legend.frameon": False,
-            "lines.linewidth": 1.6,
-            "lines.markeredgewidth": 0,
-            "lines.markersize": 4.5,
-            "pdf.fonttype": 42,  # TrueType, which publishers ask for
-        },
-    )
+    plt.style.use(_THEME)
 
 
 def _short_number(value: float) -> str:
