@@ -126,3 +126,18 @@ def test_an_interval_that_ends_at_zero_shows_no_effect(found, expected):
     check = shows_effect(found, 0.1, "the gain")
     assert check.passed is expected
     assert "The interval includes 0" in check.why
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_curve_fails_to_fall_just_when_some_pair_of_points_clearly_rises(seed):
+    values = np.linspace(1, 0, 12) + np.random.default_rng(seed).normal(0, 0.15, 12)
+    curve = Estimate(values, 0.03)
+    low, high = curve.interval(1 - 0.001 / 12)
+    has_rise = any(high[i] < low[j] for j in range(12) for i in range(j))
+    assert (falls(curve).passed is False) == has_rise
+
+
+def test_a_curve_may_have_a_million_points():
+    losses = np.linspace(2, 1, 1_000_000)
+    losses[-2] = 1.5
+    assert falls(losses, "the loss").found == "the loss goes from 1 to 1.5"

@@ -309,13 +309,14 @@ def _describe_step(curve: _Points, step: _Step) -> tuple[str, str]:
 
 
 def _clearest_rise(curve: _Points) -> _Step | None:
-    """Where the largest rise that is beyond doubt starts and ends, if there is one."""
-    is_clear = np.triu(curve.high[:, None] < curve.low[None, :], k=1)  # [start, end]
-    if not is_clear.any():
+    """The two points whose intervals leave the most room for a rise, if any two leave room."""
+    lowest_before = np.fmin.accumulate(curve.high)[:-1]
+    later = curve.low[1:]
+    clear = np.flatnonzero(lowest_before < later)
+    if not clear.size:
         return None
-    starts, ends = np.nonzero(is_clear)
-    largest = np.argmax(curve.value[ends] - curve.value[starts])
-    return _Step(int(starts[largest]), int(ends[largest]))
+    end = 1 + clear[np.argmax(later[clear] - lowest_before[clear])]
+    return _Step(int(np.nanargmin(curve.high[:end])), int(end))
 
 
 def _worst(
