@@ -10,7 +10,7 @@ import transformers
 from numpy.testing import assert_allclose
 
 import isotropy_icl as icl
-from isotropy_icl.language import model, pretrained, runner
+from isotropy_icl.language import model, onednn, pretrained, runner
 
 CONTEXT = "herb -> plant\ncolt -> animal\ncocoa -> food\nzooplankton -> animal\n" * 2
 QUERIES = ["hen ->", "hellgrammiate ->", "hen ->", "tea -> ", "x"]
@@ -80,6 +80,16 @@ def test_scores_equal_plain_ones(tiny, architecture, changes, packed, device):
     passes, tolerance = count_passes(scorer._model), 1e-3 if device == "cpu" else 1e-2
     assert_allclose(scorer.score(*prompt), Plain(folder).score(*prompt), atol=tolerance)
     assert (len(passes) == 1) == packed
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+@pytest.mark.parametrize("is_amd", [True, False])
+def test_scores_do_not_depend_on_the_maker_of_the_cpu(tiny, architecture, is_amd, monkeypatch):
+    monkeypatch.setattr(onednn, "_suits_this_cpu", lambda: is_amd)
+    folder = tiny(architecture)
+    scores = icl.LabelScorer(folder, device="cpu").score(CONTEXT, QUERIES, LABELS)
+    assert_allclose(scores, Plain(folder).score(CONTEXT, QUERIES, LABELS), atol=1e-3)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma3_text", "bloom"])
