@@ -3,27 +3,36 @@
 import base64
 import io
 from copy import deepcopy
-from typing import Literal
 
+import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
 
 from isotropy_icl.tables import to_csv
 
 _DPI = 180
 _PHONE_WIDTH = 4.0  # inches
+_MARGIN = 0.1  # inches
 # So that the same figure gives the same bytes.
 _UNDATED = {"png": {"Software": None}, "pdf": {"CreationDate": None}}
 
 
 def encoded_files(figure: Figure, data: pd.DataFrame) -> dict[str, str]:
     """Each file in Base64, by the ending of its name."""
-    files = {".png": _saved(figure, "png")}
-    # Cropped to what is drawn, so that a legend which is wider than a phone is not cut off.
-    files["-narrow.png"] = _saved(stacked(figure), "png", crop="tight")
-    figure.set_layout_engine("none")  # the PDF keeps the layout that the PNG has worked out
-    files[".pdf"] = _saved(figure, "pdf")
-    files[".csv"] = to_csv(data).encode()
+    narrow = stacked(figure)
+    # Or Matplotlib would give each figure a layout engine again.
+    with matplotlib.rc_context({"figure.constrained_layout.use": False}):
+        _fix_layout(figure)
+        _fix_layout(narrow)
+        # Cropped to what is drawn, so that a legend which is wider than a phone is not cut off.
+        drawn = narrow.get_tightbbox().padded(_MARGIN)
+        files = {
+            ".png": _saved(figure, "png"),
+            "-narrow.png": _saved(narrow, "png", crop=drawn),
+            ".pdf": _saved(figure, "pdf"),
+            ".csv": to_csv(data).encode(),
+        }
     return {ending: base64.b64encode(content).decode() for ending, content in files.items()}
 
 
@@ -45,7 +54,16 @@ def stacked(figure: Figure) -> Figure:
     return narrow
 
 
-def _saved(figure: Figure, kind: str, crop: Literal["tight"] | None = None) -> bytes:
+def _fix_layout(figure: Figure) -> None:
+    """As long as a figure has a layout engine, saving it draws it twice."""
+    figure.set_dpi(_DPI)
+    engine = figure.get_layout_engine()
+    if engine:
+        engine.execute(figure)
+    figure.set_layout_engine(None)
+
+
+def _saved(figure: Figure, kind: str, crop: Bbox | None = None) -> bytes:
     content = io.BytesIO()
     figure.savefig(content, format=kind, dpi=_DPI, metadata=_UNDATED[kind], bbox_inches=crop)
     return content.getvalue()

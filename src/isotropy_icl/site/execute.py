@@ -83,7 +83,8 @@ def execute_all(
 
     with ThreadPoolExecutor(workers) as pool:
         names = {}
-        for notebook in notebooks:
+        # The book ends with its slowest chapters, and one of those would keep the rest waiting.
+        for notebook in reversed(notebooks):
             future = pool.submit(_execute, notebook, parameters[notebook.name], folder)
             names[future] = notebook.name
         try:
