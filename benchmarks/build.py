@@ -27,11 +27,10 @@ class Comparison(NamedTuple):
     work: str
     baseline: float
     default: float
-    target: float
 
     def row(self) -> list[object]:
-        ratio = f"{self.default / self.baseline:.2f}"
-        return [self.work, f"{self.baseline:.0f} s", f"{self.default:.0f} s", ratio, self.target]
+        ratio = f"{self.baseline / self.default:.1f}×"
+        return [self.work, f"{self.baseline:.0f} s", f"{self.default:.0f} s", ratio]
 
 
 def build(*options: str, **environment: str) -> Build:
@@ -49,7 +48,7 @@ def whole_book(options: list[str]) -> Comparison:
     in_turn = build(*options, "--workers", "1")
     side_by_side = build(*options)
     work = "the book, side by side against one after another"
-    return Comparison(work, in_turn.seconds, side_by_side.seconds, target=0.65)
+    return Comparison(work, in_turn.seconds, side_by_side.seconds)
 
 
 def busy_machine(options: list[str]) -> Comparison:
@@ -68,7 +67,7 @@ def busy_machine(options: list[str]) -> Comparison:
         for process in busy:
             process.kill()
     work = f"{CHAPTER} beside two busy processes, against one thread"
-    return Comparison(work, one_thread, default, target=1.4)
+    return Comparison(work, one_thread, default)
 
 
 def main() -> None:
@@ -79,7 +78,7 @@ def main() -> None:
     arguments = parser.parse_args()
     options = ["--profile", arguments.profile, "--device", "cpu"]
     rows = [parts[name](options).row() for name in arguments.part or parts]
-    print_table(["work", "baseline", "default build", "ratio", "target"], rows)
+    print_table(["work", "baseline", "default build", "ratio"], rows)
 
 
 if __name__ == "__main__":
