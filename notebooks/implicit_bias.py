@@ -14,8 +14,9 @@
 # of each one tends to 0 as we scale it up. **Which of them does training pick?** Nothing in the loss
 # says, so the preference is called an [implicit bias](../glossary.md#term-implicit-bias).
 #
-# The paper's section 3.1 and appendix E give the answer. Among matrices of one norm, training heads
-# for the one that makes the right class's smallest lead in score largest. We check the proof in one
+# The paper's section 3.1 and appendix E give the answer. In each task, the right class's score
+# leads the others by some margin. Among matrices of equal norm, training heads for the one whose
+# smallest margin is largest. We check the proof in one
 # small training run. It holds, but the weights approach that matrix extremely slowly.
 
 # %% tags=["parameters"]
@@ -577,8 +578,8 @@ chapter.say(
 
 # %% [markdown]
 # Multiply each push by $t^{\min(\theta, 2)}$. Lemma 14 says that these *rescaled* pushes stay below
-# some constant. We take ten times the largest one early in the run, and test the later ones against
-# that. The control is a guess that grows 1% too slowly.
+# some constant. It does not give the constant, so we use ten times the largest rescaled push from
+# early in the run. No later one may exceed that. The control is a guess that grows 1% too slowly.
 
 # %%
 theta = np.min(features[~support] @ w_hat, initial=2)  # or 2, if that is less
