@@ -140,7 +140,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
 def load_classifier(
     path: str | os.PathLike[str], model: Model | None = None, device: Device = "auto"
 ) -> Classifier:
-    """The classifier that ``audit --save`` or `Classifier.save` wrote.
+    """The classifier that ``audit --save`` or ``Classifier.save`` wrote.
 
     :param path: Its JSON file.
     :param model: Only if the model's folder has moved, or you audited a scorer of your own:

@@ -18,6 +18,7 @@ def log_count_offsets(counts: ArrayLike) -> Array:
     """Divide each label's probability by its number of examples.
 
     :param counts: ``[label]``. A label without an example is treated as if it had one.
+    :returns: ``[label]`` offsets, to add to the log-probabilities.
     """
     return -np.log(np.maximum(counts, 1.0))
 
@@ -29,16 +30,18 @@ def contextual_offsets(content_free_scores: ArrayLike) -> Array:
     only then made to sum to one over the labels.
 
     :param content_free_scores: ``[text, label]`` log-probabilities, for texts such as "N/A".
+    :returns: ``[label]`` offsets, to add to the log-probabilities.
     """
     log_totals = logsumexp(_finite(content_free_scores), axis=0)
     return -log_softmax(log_totals)
 
 
 def batch_offsets(scores: ArrayLike, weights: ArrayLike | None = None) -> Array:
-    """Subtract each label's mean score over unlabelled queries, after Zhou et al. (2024).
+    """Subtract each label's mean score over unlabelled queries, after Zhou et al. (2023).
 
     :param scores: ``[query, label]`` log-probabilities.
     :param weights: ``[query]``, each query's weight in the mean. By default they are equal.
+    :returns: ``[label]`` offsets, to add to the log-probabilities.
     """
     finite = _finite(scores)
     shares = np.ones(len(finite)) if weights is None else np.asarray(weights)

@@ -78,8 +78,9 @@ def audit(
     :param instruction: Stands before the examples. ``{labels}`` in it lists the labels.
     :param chat_template: Make each text a turn of the user's, and its label the model's reply.
     :param n_queries: How many rows to ask. Half choose a cure, and the other half measure it.
-    :param encoder: The sentence encoder of a rival to the prompt, the nearest class mean. With
-        ``None`` there is no rival. ``auto`` is all-MiniLM-L6-v2, or none if ``model`` is an object.
+    :param encoder: A sentence encoder. The prompt is compared with the nearest class mean of its
+        embeddings. ``None`` skips that. ``auto`` is all-MiniLM-L6-v2, or ``None`` if ``model`` is
+        an object.
     :param text: The column of texts, if it has no usual name.
     :param label: The column of labels, if it has no usual name.
     :param encoding: The files' encoding, if it is not Unicode.

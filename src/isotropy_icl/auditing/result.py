@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Audit:
-    """The result of `audit`, for one model and one prompt. Print it for the report.
+    """The result of ``audit``, for one model and one prompt. Print it for the report.
 
     Intervals are at 95%. The held-out queries are those that played no part in choosing a cure.
 

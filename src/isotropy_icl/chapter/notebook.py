@@ -47,8 +47,9 @@ _Size = TypeVar("_Size")
 
 
 class Chapter:
-    """Checks the annotated parameters in ``namespace``, and puts them back in their declared types.
+    """A notebook's helper, which gives it seeds and shows its figures, tables and cards.
 
+    It checks the annotated parameters in ``namespace``, and converts each to its declared type.
     In a live notebook this happens again whenever the parameters' cell is run.
 
     :param namespace: the notebook's ``globals()``.

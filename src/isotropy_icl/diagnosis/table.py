@@ -81,7 +81,7 @@ def diagnose(
     preprocess: str = "centred",
     copies: str | None = None,
 ) -> Diagnosis:
-    """How often three in-context rules err on your embeddings, and what two models predict.
+    """How often three in-context rules err on your embeddings, and what theory predicts.
 
     Each class's rows are split in two at random. Episodes, each a prompt and one query, are drawn
     from one half. The preprocessing and the predictions are fitted to the other half.

@@ -102,8 +102,8 @@ def load_study(
     :param experiment: its name, as ``isotropy-icl run`` takes it.
     :param profile: whose settings the study begins from.
     :param changes: settings by name. One that is ``None`` is no change.
-    :param seed: if not 0, the study's seed. A new seed alone starts no long run: it then counts
-        only if that study is on record.
+    :param seed: if not 0, the study's seed. If no setting is changed, the seed is ignored unless
+        results with that seed are on record.
     :param device: where missing units are computed.
     :param results: a results folder to use alone.
     :returns: the same as `load_results`.

@@ -17,10 +17,11 @@ from isotropy_icl.tasks.batch import Tasks, as_tasks
 
 
 class TrainedTransformer(torch.nn.Module):
-    """Call it on tasks to get ``[task, class]`` logits. Made by :func:`load_transformer`.
+    """The model that :func:`load_transformer` returns.
 
-    It is a ``torch.nn.Module``, which :func:`train` can fine-tune. Outside training mode, its
-    logits are on the CPU and carry no gradient.
+    Call it on tasks to get ``[task, class]`` logits. It is a ``torch.nn.Module``, which
+    :func:`train` can fine-tune. Outside training mode, its logits are on the CPU and carry no
+    gradient.
 
     :param module: the network, which :func:`load_transformer` fills with its weights.
 

@@ -310,12 +310,12 @@ def _rows(record: Record[Unit, Words]) -> Iterator[dict[str, object]]:
 
 
 def prompt_table(record: Record[Unit, Words]) -> pd.DataFrame:
-    """The prompts behind one record of a subset.
+    """The prompts that a language model was given for one subset of the classes.
 
     :param record: one of the ``records`` of ``load_results("llm")`` whose unit has a ``subset``.
     :returns: one row a prompt. ``pattern`` counts from 1, and ``prompt`` is the text, before any
         chat template. Three columns hold labels: the right ``answer``, the one ``predicted``, and
-        the one ``corrected`` by the prompt's prior.
+        the one ``corrected`` by contextual calibration.
 
     >>> from isotropy_icl.experiments import llm, load_results
     >>> records = load_results("llm", overrides={"n_subsets": 1, "n_checks": 0}).records

@@ -235,7 +235,7 @@ def context_table(records: Sequence[Record[Unit]]) -> pd.DataFrame:
     """Each classifier's accuracy on the queries of each context.
 
     :param records: the ``records`` of ``load_results("planted")``.
-    :returns: one row a cell and context. The cell is named as in ``export planted``. The
+    :returns: a row for each context of each record, with its settings as in ``export planted``. The
         classifiers' columns are ``language_model``, ``linear_attention`` and ``nearest_mean``. Rows
         with the same ``context`` come from the same draws, so their differences are paired.
 

@@ -175,12 +175,14 @@ def held_model(
 class LabelScorer:
     """Asks a causal language model which label follows each query, behind a shared context.
 
-    Text is used as given, so a label usually starts with a space. Text that spells a control
-    token stays text. The queries do not see one another. The context is computed once, and again
-    only when a call brings another. A prompt beyond the model's window is refused, never cut.
+    Text is used as given, so a label usually starts with a space. A special token's name, such as
+    ``<|endoftext|>``, is read as plain text. The queries do not see one another. The context is
+    computed once, and again only when a call brings another. A prompt beyond the model's window is
+    refused, never cut.
 
     :param model: A name on Hugging Face, or a folder that ``save_pretrained`` wrote.
-    :param dtype: ``float32``, ``bfloat16`` or ``float16``. A CPU uses float32 for what it emulates.
+    :param dtype: ``float32``, ``bfloat16`` or ``float16``. A CPU uses float32 in place of float16,
+        and in place of bfloat16 if its hardware lacks that.
     :param device: ``cpu``, ``cuda``, ``cuda:N``, or ``auto`` for CUDA where there is one.
     :param chat_template: Make the context the user's turn, and the query the start of the reply.
 

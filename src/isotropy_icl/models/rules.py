@@ -32,8 +32,8 @@ def linear_attention(
 
     :param tasks: the prompts and their queries.
     :param weight: the d × d matrix W; ``None`` is the identity.
-    :param literal: compute the masked product on the prompt matrix E instead. It gives the same
-        logits, more slowly.
+    :param literal: multiply out the attention layer's matrices, as the paper's section 2.1 writes
+        them. It gives the same logits, more slowly.
     :returns: ``[task, class]`` logits, on the tasks' device. A class with no example gets 0.
 
     >>> import isotropy_icl as icl

@@ -29,12 +29,12 @@ _MOST_DIGITS_OF_A_VALUE = 5
 
 @dataclass(frozen=True)
 class Check:
-    """``passed`` is ``None`` when the evidence cannot decide. Combine checks with ``&``.
+    """The outcome of a test: passed, failed or undecided. Combine checks with ``&``.
 
     Comparisons such as :func:`at_most` return one, and fill in all its fields. For a fact that is
     exact, make one by hand from the first two.
 
-    :param passed: ``True``, ``False`` or ``None``.
+    :param passed: ``True``, ``False``, or ``None`` when the evidence cannot decide.
     :param why: what was found, in whole sentences.
     :param reading: the worst value, as part of a sentence.
     :param room: how far that value lies inside its limit. Of several checks, the least is reported.

@@ -264,7 +264,8 @@ def margin_moments(
 
     The margin is :math:`T = (\hat\mu_{k^*} - \hat\mu_k)^\top W x`, on tasks from Definition 1.
     The rival class :math:`k` outscores the query's class :math:`k^*` when :math:`T < 0`. The
-    mean is :math:`\frac{\operatorname{Tr} W}{d} \frac{S_{k^*}}{M} \frac{\|\Lambda\|_F^2}{K}`.
+    mean is :math:`\frac{\operatorname{Tr} W}{d} \frac{S_{k^*}}{M} \frac{\|\Lambda\|_F^2}{K}`,
+    where :math:`M` is the number of examples in the prompt.
 
     :param spectrum: the K singular values of the matrix of class centres.
     :param counts: how many examples of each class the prompt holds.
