@@ -114,9 +114,9 @@ chapter = Chapter(
 # such condition is needed, because the floor is 0 when all $K$ values $\lambda_i$ are nearly equal.
 #
 # Why should the exponent grow like $r$? The right class collects its score from at least $r$
-# directions, and an error needs bad luck in all of them. So errors are at least that rare. They are
-# not much rarer, because one large coordinate along the strongest direction can cause an error, and
-# the chance of that is exponential in $r$ too.
+# directions, and an error needs bad luck in all of them. So the floor falls at least exponentially
+# in $r$. It falls no faster than exponentially, because one large coordinate along the strongest
+# direction can cause an error, and the chance of that is exponential in $r$ too.
 #
 # <details><summary>Proof</summary>
 #
@@ -237,7 +237,7 @@ chapter.say(
     f"{many_classes.floor.min():.0e}. Yet the exponent is always between {per_rank.min():.1f} and "
     f"{per_rank.max():.1f} times the stable rank. So the stable rank sets the exponent, and the shape "
     "changes it only by a constant factor. With 5 or 10 classes, "
-    f"{np.sum(few_classes.floor_high == 0)} of our {len(few_classes)} spectra have no floor at all."
+    f"{np.sum(few_classes.floor_high == 0)} of our {len(few_classes)} spectra have a floor of 0."
 )
 
 
@@ -552,8 +552,8 @@ def keeps_falling(rule, sizes=slice(None)):
 ends = [0, -1]
 sizes_tried = (
     f"The trained models have {listed(weights)} classes. The smallest size has {n_small_sets} training "
-    "sets, and the others have one each. The intervals do not allow for other training sets. The "
-    "identity has 64 to 4,096 classes."
+    "sets, and the others have one each. The intervals leave out the variation between training "
+    "sets. The identity has 64 to 4,096 classes."
 )
 chapter.claim(
     "root-k-suffices",
