@@ -20,8 +20,8 @@
 # model is not trained further.
 #
 # In the recorded runs, a higher stable rank makes every model more accurate. But uneven numbers of
-# examples cost about as much accuracy as before. This experiment is the book's own, since the paper's
-# theorems promise nothing about language models.
+# examples cost about as much accuracy at a high stable rank as at a low one. This experiment is the
+# book's own, since the paper's theorems promise nothing about language models.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -139,7 +139,8 @@ span = f"from stable rank {ranks[0]:g} to {ranks[-1]:g}"
 # We draw each context once, and show it at every stable rank with the same noise, the same order of
 # examples and the same letters. Only the spectrum changes. As a
 # [control](../glossary.md#term-control), we shuffle each context's accuracies among the stable ranks.
-# That should leave no gain.
+# That should leave no gain. Even a gain above 0 fails our test, if its interval includes 0 and rules
+# out a gain as large as linear attention's.
 
 
 # %%
