@@ -13,8 +13,9 @@
 # point in random directions, and the noise is *round*: equally strong in every direction. An *embedding*, the
 # vector that stands for a real image or word, obeys neither rule. **How much of the theory carries over?**
 #
-# On the two data sets here, the paper's tasks give a fair first estimate of the error. A close estimate also needs
-# the shape of each class's noise. As in the paper, a class with many examples takes answers from the others.
+# On the two data sets here, the paper's tasks give a fair first estimate of how often attention names the wrong
+# class. A close estimate also needs the shape of each class's noise.
+# As in the paper, a class with many examples takes answers from the others.
 # Averaging each class's examples undoes part of that harm, and so does subtracting the mean of the data.
 #
 # The paper claims nothing about such data, so the claims on this page are the book's own. To add
@@ -303,7 +304,8 @@ chapter.claim(
 #
 # 1. *Shared noise:* every class has the same kind of noise.
 # 2. *Round noise:* that noise is equally strong in every direction.
-# 3. *Mixed centres:* random rotations mix the centres with one another, so only their spectrum stays fixed.
+# 3. *Mixed centres:* each task draws new centres, by mixing the old ones at random. Their
+#    lengths and angles change, and only their spectrum stays fixed.
 #
 # We impose them on the real data, one on top of another, and watch the error of linear attention. Every class
 # has equally many examples.
