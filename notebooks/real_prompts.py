@@ -503,8 +503,9 @@ chapter.claim(
 # subtract the mean recall at that count, and then we correlate what is left. If geometry adds nothing
 # to the counts, the correlation is 0.
 #
-# Twenty sets are too few for this test, so it uses only *fresh* sets, recorded for the two smaller
-# models. We drew enough to detect a true correlation of 0.25 at least nine times in ten.
+# The twenty sets above are too few for this test. So we drew a larger number of *fresh* sets for the two
+# smaller models, and test on those alone. They are enough to detect a true correlation of 0.25 at least
+# nine times in ten. Even a correlation above 0 fails, if its interval includes 0 and rules out 0.25.
 
 
 # %%
