@@ -79,12 +79,12 @@ chapter.say(
     $d = {setup.dim}$ dimensions. A model trains for {setup.steps:,} steps on prompts with
     {setup.examples_per_class} examples of every class. {ending}
 
-    The test then changes two things. The first is the centres'
+    The tests differ from one another in two ways. The first is the centres'
     [stable rank](../glossary.md#term-stable-rank), which is 1 if they all lie on one line, and $K$
     if they are equally long and at right angles. We lower it as the paper does, with a
     [spiked spectrum](../glossary.md#term-spiked-spectrum): the centres stretch along one direction, and
     shrink equally along the others. Their total squared length, the
-    [energy](../glossary.md#term-energy) $F$, stays at {listed(energies)}. The second change is how many examples each class has.
+    [energy](../glossary.md#term-energy) $F$, stays at {listed(energies)}. The second is how many examples each class has.
     """
 )
 
