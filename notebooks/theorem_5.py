@@ -206,7 +206,7 @@ chapter.claim(
     check=error_halves(by_rank),
     evidence=f"One trained model met {n_tasks:,} tasks at each point. The test also fails if any step "
     "raises the error by more than chance explains.",
-    control=("the trace removed from $W$", error_halves(traceless)),
+    control=("the same $W$ with its trace removed", error_halves(traceless)),
 )
 
 # %% [markdown]
@@ -548,8 +548,8 @@ def stays_above_floor(learner):
 
 at_longest = by_length.groupby("learner").error.last()
 chapter.say(
-    f"On the ten-class tasks the floor is {floor.value:.1%}, so no $W$ should err less than "
-    f"{floor.value / 4:.1%} of the time. With {by_length.S.max():,} examples a class, the "
+    f"On the ten-class tasks the floor is {floor.value:.1%}. Every $W$ should have an error of at least "
+    f"a quarter of that, or {floor.value / 4:.1%}. With {by_length.S.max():,} examples a class, the "
     f"best of the three matrices still errs {at_longest[list(matrices)].min():.1%} of the time. The "
     f"nearest mean errs {at_longest['nearest mean']:.2%} of the time."
 )
