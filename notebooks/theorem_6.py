@@ -138,9 +138,7 @@ def favours_majority(table):
     extra = at_least(errors[-1] - errors[0], 0.1, what)
 
     taken = Estimate.read(table, "share", query_class=order[-1])[order[:-1]]
-    what = (
-        "the share of the smallest class's queries that a rival takes, from the largest rival down,"
-    )
+    what = "from the largest rival to the smallest, the share of the smallest class's queries that the rival wins"
     return {
         "Small classes err more, by at least 0.1": trend if trend.passed is False else extra,
         "Large classes collect": falls(taken, what),
@@ -569,7 +567,7 @@ chapter.claim(
     check=share_rises(by_pattern),
     evidence=f"We drew {n_tasks:,} tasks at each point. The test also fails if any step lowers the "
     "share by more than chance explains.",
-    control=("the trace removed from $W$", share_rises(share_control)),
+    control=("the same $W$ with its trace removed", share_rises(share_control)),
 )
 
 
@@ -596,7 +594,7 @@ chapter.claim(
     "The gap in accuracy that imbalance causes first grows with stable rank, and then narrows.",
     check=gap_turns(by_pattern),
     evidence=f"We judge pattern 5, on {n_tasks:,} tasks at each point.",
-    control=("the trace removed from $W$", gap_turns(gap_control)),
+    control=("the same $W$ with its trace removed", gap_turns(gap_control)),
 )
 
 # %% [markdown]
@@ -719,7 +717,7 @@ chapter.claim(
     evidence=f"We drew {n_tasks:,} tasks at each point. The theorem predicts the balanced error for "
     "averages, and ½ for sums.",
     control=(
-        "the balanced error at the ordinary mean count as the prediction",
+        "a wrong prediction: the error of a balanced prompt whose count is the ordinary mean of the two counts",
         as_predicted(arithmetic, arithmetic[-1]),
     ),
 )
