@@ -101,9 +101,9 @@ def tail(samples, levels):
 
 # %% [markdown]
 # We try three functions whose mean and $L$ are known: one entry of $U$, the trace of $U$, and one
-# class's lead over another. Their centres are the first halves of two rows of $U$. The lead is one
-# centre's squared length, minus its [overlap](../glossary.md#term-overlap), or inner product, with
-# the other.
+# class's lead over another. For the lead, we take two rows of $U$, and use the first half of each as
+# a class's centre. The lead is one centre's squared length, minus its
+# [overlap](../glossary.md#term-overlap), or inner product, with the other.
 
 
 # %%
@@ -450,10 +450,10 @@ chapter.claim(
 # > **Lemma 20.** With $K$ classes, and $\lambda_1$ the spectrum's largest value,
 # >
 # > $$\begin{aligned}
-# > \mathbb P(X_1 - \mathbb E X_1 \ge t) &\le C e^{-c \min\left(\frac{d^2t^2}{\lambda_1^4\|W\|_F^2},\, \frac{d\,t}{\lambda_1^2\|W\|}\right)} \\
-# > &\quad + e^{-c\, d^2 K t^2 / (\lambda_1^2 \operatorname{Tr} W)^2}, \\
-# > \mathbb P(|X_2| \ge t) &\le 2 e^{-c\, t \sqrt d / (\lambda_1 \|W\|_F)}, \\
-# > \mathbb P(|X_4| \ge t) &\le 2 e^{-c\, t / \|W\|_F},
+# > \mathbb P(X_1 - \mathbb E X_1 \ge t) &\le C \exp\Big(-c \min\Big(\frac{d^2t^2}{\lambda_1^4\|W\|_F^2}, \frac{d\,t}{\lambda_1^2\|W\|}\Big)\Big) \\
+# > &\quad + \exp\big(-c\, d^2 K t^2 / (\lambda_1^2 \operatorname{Tr} W)^2\big), \\
+# > \mathbb P(|X_2| \ge t) &\le 2 \exp\big(-c\, t \sqrt d / (\lambda_1 \|W\|_F)\big), \\
+# > \mathbb P(|X_4| \ge t) &\le 2 \exp\big(-c\, t / \|W\|_F\big),
 # > \end{aligned}$$
 # >
 # > and $X_3$ obeys the same bound as $X_2$.
@@ -586,7 +586,8 @@ chapter.claim(
 #
 # Set $t$ to the head start in the second part of the bound on $X_1$, and that part becomes
 # $e^{-c\, r^2/K}$. This is how stable rank enters Theorem 5, the paper's bound on the error: $r$
-# compares the head start with the worst fluctuation.
+# compares the head start with the worst fluctuation. That part of the bound lets $X_1$ stray by about
+# $\sqrt K/r$ times the head start, so this is its width.
 #
 # We watch that fluctuation for $W = I$, 32 classes and a head start of 1. A
 # [flat](../glossary.md#term-flat-spectrum) spectrum has $r$ equal values, then zeros. A
@@ -622,7 +623,7 @@ drawn = spreads.assign(unit=32**0.5 / spreads.r)
 figure, panel = plots.panels(height=3)
 panel.set(yscale="log", xlabel="stable rank r", ylabel="mean deviation of $X_1$ ÷ head start")
 plots.curves(panel, drawn, "r", "spread", by="spectrum", label="{} spectrum")
-panel.plot("r", "unit", "k--", data=drawn.sort_values("r"), lw=1, label="the lemma's width, √K / r")
+panel.plot("r", "unit", "k--", data=drawn.sort_values("r"), lw=1, label="Lemma 20's width, √K / r")
 plots.log_x(panel, ranks)
 panel.yaxis.set_major_formatter("{x:g}")
 panel.legend(loc="lower left")
@@ -640,8 +641,8 @@ spiked = spreads[spreads.spectrum == "spiked"].spread
 chapter.say(
     f"At stable rank {ranks[0]}, the term $X_1$ strays on average by {flat.iloc[0]:.0%} of the head "
     f"start. At stable rank {ranks[-1]}, it strays by {flat.iloc[-1]:.0%} on a flat spectrum, and by "
-    f"{spiked.iloc[-1]:.1%} on a spiked one. The lemma's width is an overestimate, because it treats "
-    "every direction as the strongest. This book's "
+    f"{spiked.iloc[-1]:.1%} on a spiked one. Lemma 20's width is too large, because the lemma treats "
+    "every singular value as if it were the largest. This book's "
     "[Theorem E](error_exponents.ipynb#how-much-stable-rank-is-enough) improves $e^{-c r^2/K}$ to "
     "$e^{-c r}$."
 )
