@@ -147,8 +147,9 @@ chapter.claim(
 # learners use only inner products with the $K$ class averages. The centres take up $K$ coordinates. In
 # all the others the averages are $K$ vectors of pure noise, and so they fit in $K$ more coordinates.
 #
-# To draw them there, choose axes one at a time, each along the part of the next noise vector that is new. That
-# vector has standard Gaussian coordinates on the earlier axes, and a $\chi$-distributed length on its
+# Point the first axis along the first noise vector. Point the second along the part of the second vector that is
+# at right angles to the first, and so on.
+# Each vector then has standard Gaussian coordinates on the earlier axes, and a $\chi$-distributed length on its
 # own axis. This is *Bartlett's decomposition*. It lets $2K$ coordinates stand in for $d$, with no approximation.
 
 
@@ -703,7 +704,7 @@ def keeps_to_scale(rows, extra_power=0):
 def follows_p(rows, extra_power=0):
     predicted = rows.p / rows.K * np.log(rows.K) * rows.K**extra_power
     found = power(rows.K, rows.pooled / predicted)
-    return agrees(found, 0, 0.25, "the power of $K$ in its $S$ over the prediction")
+    return agrees(found, 0, 0.25, "the power of $K$ in its $S$ divided by the corrected formula")
 
 
 chapter.claim(
@@ -742,7 +743,7 @@ def keeps_up(rows, wasted_power=0):
 def lags_by_rank(rows, wasted_power=0):
     predicted = rows.K / rows.r
     ratios = rows.assign(ratio=lag(rows, wasted_power) / predicted)
-    what = "attention's $S$ over $K/r$ times the pooled learner's"
+    what = "the measured gain from pooling, divided by $K/r$,"
     return within_factor_of_2(means(ratios, "ratio", "K"), what, sizes_in(rows))
 
 
@@ -1028,8 +1029,8 @@ overview = typical[list(headings)].rename(columns=headings)
 chapter.table(
     overview.reset_index(names="spectrum"),
     f"""What the pooled learner needs for an error of {target:g}, in the figure's units. Each number is the mean of
-    {n_repeats} searches. The 95% intervals are within {shown(widest_interval("pooled"), ".0%")} of $S$, and within
-    {shown(widest_interval("lag"), ".0%")} of the last column. A power law has $\\lambda_i \\propto i^{{-a}}$, with $a$ as named.""",
+    {n_repeats} searches. The 95% intervals are at most ±{shown(widest_interval("pooled"), ".0%")} for $S$, and
+    ±{shown(widest_interval("lag"), ".0%")} for the last column. A power law has $\\lambda_i \\propto i^{{-a}}$, with $a$ as named.""",
     number_format=".1f",
 )
 
@@ -1198,7 +1199,8 @@ chapter.claim(
 )
 
 # %% [markdown]
-# A factor of 2 still separates the two limits. We *conjecture* that the lower one is the truth: that as $K$ grows, any
+# Even for huge $K$, a factor of 2 separates the two limits.
+# We *conjecture* that the lower one is the truth: that as $K$ grows, any
 # fixed error is reached at $\mathcal I = (1 + o(1))\ln K$, as in Shannon's coding theorem. We have not proved
 # this, and a few hundred classes are too few to test it.
 #
