@@ -842,8 +842,9 @@ signs = starts.pivot_table("trace_ratio", [*SEED, "head"], "start")
 flips = (signs.usual * signs.negated < 0).groupby(SEED)
 chapter.solution(
     f"""
-    Not the task. Random initial weights are as likely to be the negated ones as the usual ones. If the task
-    decided a head's sign, both runs of a pair would end with the same sign. But the share of heads that change sign is
+    Not the task. Both runs of a pair have an ordinary start, since a random matrix is as likely as its
+    negative. If the task decided a head's sign, both would end with the same sign. But the share of heads
+    that change sign is
     {Estimate.share(flips.sum(), flips.size()):.2f} (95% interval, {len(flips)} pairs of runs). So the
     paper's run may also owe its signs to its initial weights.
     """
