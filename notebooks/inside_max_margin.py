@@ -191,8 +191,8 @@ def rates(top, S, d, across, within):
 # %% [markdown]
 # The theorem does not give $C$, so no single size can refute it. We find the $C$ that each training
 # set needs, and watch it as the problem grows. If a rate were too small, that $C$ would grow like a
-# power of the size. With a right rate, $C$ can still rise a little, because the three random terms
-# partly cancel until one dominates.
+# power of the size. With a right rate, $C$ can still rise a little. A rate adds the sizes of three
+# terms, but their random signs make them partly cancel. That slack is lost once one term dominates.
 #
 # A large problem tests only the largest term of a rate, so we grow the problem in three ways: with
 # more classes, with more dimensions at a strong signal, and with more dimensions at a weak one. The
@@ -525,7 +525,7 @@ chapter.claim(
     evidence=f"We fitted the power to {len(few)} training sets, and checked the bound on "
     f"{len(every_set)}.",
     control=(
-        "a wrong formula: the paper's bound as the trace ratio, and twice the sharper bound",
+        "the paper's bound in place of $T$ in the first row, and twice the sharper bound in the second",
         sharper_claim("three_steps", 2 * every_set.sharper),
     ),
 )
