@@ -566,7 +566,7 @@ chapter.claim(
 chapter.claim(
     "log-k-suffices",
     "Theorem E",
-    r"Given enough signal and examples, a stable rank of order $\ln K$ is already enough.",
+    r"Given enough signal and examples, a stable rank of order $\ln K$ is enough for a small error.",
     check=keeps_falling("3 log₂K", ends),
     evidence=r"We took $r = 3\log_2 K$, and compared the largest size with the smallest. "
     + sizes_tried,

@@ -627,7 +627,7 @@ if late.any():
 chapter.claim(
     "lemma-14",
     "Lemma 14",
-    "The pushes on the residual fade fast enough to have a finite sum.",
+    "The steps that push the weights off their predicted path fade fast enough to have a finite sum.",
     check=stays_bounded(pushes),
     evidence=f"We compared {late.sum()} late times with {early.sum()} early ones, in one run.",
     control=("a guess that grows 1% too slowly", stays_bounded(slower_pushes)),

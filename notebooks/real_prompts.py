@@ -233,7 +233,7 @@ judge_favour(
 judge_favour(
     "mistakes-go-to-majority",
     "mistakes",
-    "On real sentences, the majority label collects more than its share of the other intents' mistakes.",
+    "On real sentences, the majority label collects more than its share of the other classes' mistakes.",
 )
 
 # %% [markdown]
@@ -386,7 +386,7 @@ most_biased = majority.set_index("model")["answers"].idxmax()
 chapter.claim(
     "offsets-help-a-biased-model",
     "This book",
-    "In the most biased model, each kind of calibration raises the accuracy on equal queries.",
+    "In the most biased model, each kind of calibration raises the accuracy when queries come equally from all classes.",
     check={cure: is_gain(gains, model=most_biased, mix="equal", cure=cure) for cure in CURES[:3]},
     evidence=f"That model is {literal(most_biased)}. {sample}",
     control=(WRONG, is_gain(wrong_gains, model=most_biased, mix="equal")),
@@ -596,7 +596,7 @@ if fresh_models:
 chapter.claim(
     "geometry-says-who-pays",
     "This book",
-    "Linear attention on sentence embeddings predicts which intents a language model will fail on, beyond what their counts predict.",
+    "Linear attention on sentence embeddings predicts which classes a language model will fail on, beyond what their counts predict.",
     check=is_linked("r") or None,
     evidence=evidence,
     control=("the embeddings of another set", is_linked("other")),

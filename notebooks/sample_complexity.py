@@ -817,7 +817,7 @@ chapter.say(
 chapter.claim(
     "counterexample",
     "Theorem G",
-    "On a flat spectrum of low rank, pooling the classes needs far fewer examples than any linear attention.",
+    "On a flat spectrum of low rank, a learner that studies all classes' examples together needs far fewer of them than any linear attention.",
     check=theorem_g(pooling="pooled", fixed="attention"),
     evidence=f"Part (a) uses the race's searches, and (b) {n_repeats} runs on {n_queries:,} queries, with $W = I$.",
     control=("the two learners swapped", theorem_g(pooling="attention", fixed="pooled")),

@@ -202,7 +202,7 @@ chapter.say(
 chapter.claim(
     "stable-rank-helps",
     "Section 3.2",
-    "At fixed energy, the error on spiked spectra falls as the stable rank rises, by at least half.",
+    "At fixed energy, the error on spiked spectra falls as the stable rank rises, and ends at most half as large.",
     check=error_halves(by_rank),
     evidence=f"One trained model met {n_tasks:,} tasks at each point. The test also fails if any step "
     "raises the error by more than chance explains.",

@@ -436,7 +436,7 @@ if closest:
 chapter.claim(
     "deep-unexplained",
     "This book",
-    "None of these five rules explains the mistakes of a deeper transformer.",
+    "None of the five simple rules that we try explains the mistakes of a deeper transformer.",
     check=unexplained or None,
     evidence=f"Each row is one run, on {3 * n_tasks:,} tasks.",
     control=("the one-layer transformer, which a rule does explain", controls)
@@ -541,7 +541,7 @@ for K, own in fixes.groupby("n_classes"):
 chapter.claim(
     "fixes-close-the-gap",
     "This book",
-    "At the middle stable rank, a stand-in for one-layer transformers trails the nearest mean mostly "
+    "At the middle stable rank, a formula that imitates one-layer transformers trails the nearest mean mostly "
     "because it adds up where it should average.",
     check=closes("counts", "both") or None,
     evidence=f"The test covers {plural(len(fixes), 'run')}.",
@@ -698,7 +698,7 @@ if len(contests):
 chapter.claim(
     "softmax-bound",
     "Appendix J.1.2",
-    "Without noise, a positive softmax head has the paper's mean margin, and obeys its bound once the constant is fitted.",
+    "Without noise, a softmax head whose $W$ has a positive diagonal has the paper's mean margin, and obeys its bound once the constant is fitted.",
     check=obeys("allowed", "lead_with_phi") or None,
     evidence=f"The test covers the {plural(len(positive), 'run')} with such a head.",
     control=(r"formulas without $\phi$", obeys("without_phi", "lead")),
@@ -807,7 +807,7 @@ for K, in_accuracy in rise_in(real, "accuracy").items():
 chapter.claim(
     "softmax-robustness",
     "Appendix J.1.2, robustness",
-    "A positive softmax head gains accuracy with stable rank, and keeps more of it under imbalance.",
+    "A softmax head whose $W$ has a positive diagonal gains accuracy with stable rank, and keeps more of it under imbalance.",
     check=improves(real) or None,
     evidence=f"The test covers the {plural(len(positive), 'run')} with such a head.",
     control=("a wrong head", improves(wrong)),

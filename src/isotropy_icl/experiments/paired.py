@@ -357,7 +357,7 @@ def _rows(record: Record[Unit, Words]) -> Iterator[dict[str, object]]:
 
 
 def differences(rows: pd.DataFrame, control: bool = False) -> pd.DataFrame:
-    """For each model and block, the high arm less the low arm.
+    """For each model and block, the high split's results minus the low split's.
 
     :param rows: the table of the experiment ``paired``.
     :param control: take the second random split less the first instead.

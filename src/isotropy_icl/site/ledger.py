@@ -49,8 +49,8 @@ class _Entry(NamedTuple):
 
         rows = self.claim.get("rows", [])
         if len({row["verdict"] for row in rows}) > 1:
-            verdicts = [f"{plain(row['name'])}: {row['verdict']}." for row in rows]
-            words += f" *Row by row.* {' '.join(verdicts)}"
+            verdicts = [f"{plain(row['name'])} ({row['verdict']})" for row in rows]
+            words += f" *The card's rows:* {'; '.join(verdicts)}."
 
         title = f'<a href="{self.link}">{escape(self.title)}</a>'
         return title, from_root(words, self.run.name), badge(self.claim["verdict"])

@@ -55,7 +55,10 @@ def shows_effect(measured: object, expected: float, what: str) -> Check:
     low, high = Estimate.of(measured).interval(DECIDING)
     if against_zero.passed and np.any((low == 0) | (high == 0)):
         against_zero = replace(against_zero, passed=None, why=f"{finding} The interval includes 0.")
-    if against_zero.passed is not None:
+    if against_zero.passed:
+        side = "above" if expected > 0 else "below"
+        return replace(against_zero, why=f"{finding} That is clearly {side} 0, as the claim needs.")
+    if against_zero.passed is False:
         return against_zero
 
     against_expected = beyond(measured, expected, what)
@@ -63,4 +66,5 @@ def shows_effect(measured: object, expected: float, what: str) -> Check:
         return against_zero
 
     why = f"{finding} The interval includes 0, and rules out an effect as large as {expected:.3g}."
-    return replace(against_zero, passed=False, why=why)
+    reading = f"{against_zero.reading}, clearly short of the expected {expected:.3g}"
+    return replace(against_zero, passed=False, why=why, reading=reading)
