@@ -21,7 +21,8 @@
 #
 # The paper tests both on three language models of 1 to 4 billion parameters, which we could not obtain.
 # We use GPT-2 (`gpt2` below), and three sizes of SmolLM2, from 135 million parameters to 1.7 billion.
-# We test them first with a sharper design of our own, and then with the paper's.
+# We test them first with a sharper design of our own, and then with the paper's. In the recorded results,
+# the first part mostly shows, and the second does not.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -245,7 +246,7 @@ def by_model(column, outcome, spec="+.3f"):
 chapter.say(
     f"The high split's stable rank is {changes['stable_rank'].mean():.2f} above the low split's, on "
     f"average, while the Frobenius norm differs by only "
-    f"{changes['frobenius_norm'].mean() / sets['frobenius_norm'].mean():+.1%}. Under the imbalanced "
+    f"{changes['frobenius_norm'].mean() / sets['frobenius_norm'].mean():+.2%}. Under the imbalanced "
     f"pattern, the high split changes the accuracy by {by_model('change', 'imbalanced')}. The "
     "brackets are 95% intervals."
 )

@@ -26,7 +26,7 @@
 # - **Crowded classes defeat attention even where the task is easy.** A simple rule is almost always
 #   right where attention is wrong a third of the time (section 5).
 # - **In small language models, only part of the prediction shows.** Well-spread classes of real words are
-#   a little easier, though not clearly so for every model and prompt. We find no sign that they suffer less
+#   a little easier, clearly so in two of our three models. We find no sign that they suffer less
 #   from an imbalanced prompt (section 6).
 #
 # Each section gives a verdict, which links to the test behind it. The code of this page is folded, and
@@ -148,7 +148,7 @@ by_class = chapter.sweep(class_accuracy, queries=QUERIES, rank=[1.5, 1.75, 2, 2.
 at_three = by_class[by_class["rank"] == 3]["class_accuracy"].tolist()
 chapter.say(
     f"At stable rank 3, a query from the largest class is answered rightly {at_three[0]:.0%} of the "
-    f"time. For a class with one example, it is {at_three[2]:.0%}. Behind a balanced prompt, that same "
+    f"time. For a class with one example, it is {at_three[2]:.0%}. With a balanced prompt, that same "
     f"class would get {at_three[1]:.0%}."
 )
 labels = {"xlabel": "stable rank r", "ylabel": "accuracy", "ylim": (0, 1.03)}
@@ -211,13 +211,14 @@ chapter.figure(
 )
 
 # %% [markdown]
-# The correction is about the paper's further claim that no learner could do better. (A *spectrum* is the shape of
-# the centres, such as spiked or flat.)
+# The correction is about the paper's further claim that no learner could do better. It needs two words. A
+# *spectrum* is the shape of the centres, such as spiked or flat. A learner *pools* the classes if it finds the
+# centres' few directions from all the classes' examples together.
+#
 # Proposition 8 says that every learner needs of the order of dK²/F² examples a class. In high dimension
 # that is true on the paper's own spiked spectra with a stable rank of at least √K, and there linear attention
 # is nearly optimal, as the paper says. It is not true of every spectrum: on a flat spectrum of low rank, a
 # learner that pools the classes needs far fewer.
-# To pool is to find the centres' few directions from all the classes' examples together.
 #
 # ## 4. The participation ratio sets the number of examples
 #
@@ -338,9 +339,9 @@ chapter.figure(
 # obtain its three models. On smaller ones, we grouped the *same* classes in two ways, once for a high stable rank and
 # once for a low one.
 #
-# - Does a higher stable rank raise the accuracy behind an imbalanced prompt, in every model that we ran?
-#   **Verdict: [does not hold](language_models.ipynb#claim-accuracy-rises).** It does so in SmolLM2-135M, by about as
-#   much as the paper reports. In GPT-2 the gain is too small to be sure of, and smaller than the paper's.
+# - Does a higher stable rank raise the accuracy on an imbalanced prompt? **Yes, in two of three models.** Both sizes of
+#   SmolLM2 gain about as much as the paper reports. GPT-2's gain is smaller, and too small to be sure of. So as a claim
+#   about *every* model, it [does not hold](language_models.ipynb#claim-accuracy-rises).
 # - Does it narrow the gap between balanced and imbalanced prompts?
 #   **Verdict: [does not hold](language_models.ipynb#claim-gap-falls).** We can rule out a narrowing as large as the
 #   paper's, though not a much smaller one.
@@ -362,8 +363,8 @@ mean_gains = gains.groupby("prompt")["gain"].mean()
 expected = PAPER_SLOPES["gap"].mean() * changes["stable_rank"].mean()
 chapter.say(
     f"In the mean over the models, the high grouping changes the accuracy by "
-    f"{mean_gains['imbalanced']:+.3f} behind imbalanced prompts, and by {mean_gains['balanced']:+.3f} "
-    "behind balanced ones. So the gap between them changes by "
+    f"{mean_gains['imbalanced']:+.3f} on imbalanced prompts, and by {mean_gains['balanced']:+.3f} "
+    "on balanced ones. So the gap between them changes by "
     f"{Estimate.mean(changes.groupby('block')['gap'].mean()):+.3f}, with its 95% interval. The paper's "
     f"models would have it change by about {expected:+.3f}."
 )
