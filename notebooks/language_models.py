@@ -536,6 +536,7 @@ def n_trends(trends, sign):
     return (signs == sign).sum() or "none"
 
 
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 chapter.say(
     f"Under pattern {last}, and by the paper's own test (p < 0.05), accuracy rises with stable rank in "
     f"{n_trends(table_2, 1)} of {plural(len(models), 'model')}, and falls in {n_trends(table_2, -1)}."
