@@ -211,7 +211,7 @@ chapter.figure(
 )
 
 # %% [markdown]
-# The correction is about the paper's further claim that no learner could do better. It needs two words. A
+# The correction is about the paper's further claim that no learner could do better. First, two terms. A
 # *spectrum* is the shape of the centres, such as spiked or flat. A learner *pools* the classes if it finds the
 # centres' few directions from all the classes' examples together.
 #
@@ -273,14 +273,14 @@ for axes, count in zip(panels, ["stable rank", "participation ratio"], strict=Tr
 panels[0].set_ylabel("fewest examples, in units of dK²/F²")
 panels[1].legend()
 chapter.say(
-    "Against the stable rank, the three shapes of centres lie far apart. The examples needed, divided "
-    f"by the stable rank, differ by a factor of {spreads['stable rank']:.0f}. Against the participation ratio "
+    "Against the stable rank, the three shapes of centres lie far apart. Divide each point's examples "
+    f"by its stable rank, and the largest result is {spreads['stable rank']:.0f} times the smallest. Against the participation ratio "
     f"they fall on nearly one line, and that factor is {spreads['participation ratio']:.1f}."
 )
 chapter.figure(
     figure,
     "examples-by-shape",
-    caption="The fewest examples a class with which any learner could reach 10% error on 400 classes. "
+    caption="With fewer examples of each class than this, no learner can reach 10% error on 400 classes. "
     "These points come from Theorem J's formula, and have no sampling error. "
     "[A real learner](sample_complexity.ipynb#figure-participation-ratio) shows the same pattern.",
     alt="The fewest examples needed, against the stable rank and against the participation ratio.",
