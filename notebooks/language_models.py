@@ -153,8 +153,9 @@ chapter.table(
 #
 # Draw a *block* of 14 classes. There are 1,716 ways to split it into two sets of 7. The overall size of a
 # set's cloud of centres is its *Frobenius norm*. Keep the splits in which that size is about the same,
-# so that only the shape differs. Of those, run the split with the highest stable rank and the split with the
-# lowest. Both splits show and ask the very same words, and each class takes each count in turn.
+# so that only the shape differs. A split's stable rank is the mean of its two sets'. Of the splits kept, run
+# the highest and the lowest. Both use the very same words as examples and as queries. The pattern's counts
+# rotate among a set's classes, so each class takes its turn as the largest, the smallest and all between.
 #
 # The answers come from the experiment `paired`. Its number of blocks and the two tests below were
 # fixed before it was recorded. Here is one model's first block.
@@ -309,7 +310,7 @@ chapter.figure(
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
 def answers(checks):
     """The answer to the section's question, for each model."""
-    words = {True: "yes", False: "less than in the paper, if at all", None: "still open"}
+    words = {True: "yes", False: "that any effect is smaller than the paper's", None: "still open"}
     parts = []
     for passed, answer in words.items():
         group = [literal(name) for name, check in checks.items() if check.passed is passed]
