@@ -269,7 +269,7 @@ def theorem_d(rank):
 chapter.claim(
     "floor-exponent",
     "Theorem D",
-    r"The floor falls exponentially with the stable rank $r$. If $r \le (K-1)/24$, then $r$ fixes the "
+    r"The error floor falls exponentially with the stable rank $r$. If $r \le (K-1)/24$, then $r$ fixes the "
     "floor's exponent up to a constant factor. No $r$ meets that condition at the paper's $K = 5$ "
     "and 10.",
     check=theorem_d("r"),

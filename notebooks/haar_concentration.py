@@ -217,7 +217,7 @@ def highest(chances):
 chapter.claim(
     "lemma-16",
     "Lemma 16",
-    r"A smooth function of a random rotation has Gaussian tails of width $L/\sqrt d$.",
+    r"A function of a random rotation whose slope is at most $L$ has Gaussian tails of width $L/\sqrt d$.",
     check=rare(lemma_16),
     evidence=f"We drew {n_samples:,} matrices of each size.",
     control=("a width of $L/d$", rare(too_narrow)),

@@ -438,7 +438,7 @@ def bound_is_kept(rows):
 chapter.claim(
     "trace-ratio",
     "Appendix G.2",
-    r"The max-margin solution's trace ratio is at least of order $\sqrt d/\xi$.",
+    r"The max-margin solution's trace ratio is at least of order $d^{1/2}/\xi$.",
     check=bound_is_kept(stated),
     evidence=f"We solved {len(solved)} training sets, all with {n_classes} classes.",
     control=(
@@ -520,7 +520,7 @@ def sharper_claim(growing, bound):
 chapter.claim(
     "sharper-bound",
     "This book",
-    r"The bound on the trace ratio improves to $\sqrt{d/\xi}$, which with few tasks is $\sqrt B$.",
+    r"The bound on the trace ratio improves to $(d/\xi)^{1/2}$, which with few tasks is $\sqrt B$.",
     check=sharper_claim("T", every_set.sharper),
     evidence=f"We fitted the power to {len(few)} training sets, and checked the bound on "
     f"{len(every_set)}.",

@@ -336,6 +336,7 @@ def judge_trend(name, statement, outcome, what):
     )
 
 
+# %% tags=["hide-input"] jupyter={"source_hidden": true}
 def against_the_paper(outcome):
     """Where each model's 95% interval lies, beside the range of the paper's slopes."""
     lowest, highest = PAPER_SLOPES[outcome].agg(["min", "max"])

@@ -72,6 +72,12 @@ class Chapter:
        count  n_examples
     0      1         100
     1      3         300
+    >>> chapter.size(smoke=2, recorded=20, paper=200)
+    2
+    >>> chapter.seed("tasks") == chapter.seed("tasks")
+    True
+    >>> chapter.say(f"We drew {n_tasks} tasks.")
+    {'text/markdown': 'We drew 100 tasks.', 'text/plain': 'We drew 100 tasks.'}
     """
 
     def __init__(self, namespace: dict[str, Any], **by_profile: Mapping[str, object]) -> None:
