@@ -154,7 +154,7 @@ def test_it_says_how_many_rows_many_classes_need():
     sizes = {f"class {k:02}": 9 for k in range(50)}
     with pytest.warns(UserWarning, match="200 rows will be asked, and not 60"):
         found = icl.audit(table_of(sizes), StandIn(), dict.fromkeys(sizes, 1), n_queries=60)
-    assert str(found).startswith("200 queries")
+    assert str(found).startswith("Asked 200 queries")
 
 
 def always_right(text):

@@ -98,10 +98,11 @@ def execute_all(
                 _stop_kernels()
                 time.sleep(0.2)
 
-    failures = [str(future.exception()) for future in names if future.exception()]
+    in_order = list(reversed(names))
+    failures = [str(future.exception()) for future in in_order if future.exception()]
     if failures:
         raise IclError("\n\n".join(failures))
-    return [future.result() for future in names]
+    return [future.result() for future in in_order]
 
 
 def run_time(run: Notebook) -> str:
