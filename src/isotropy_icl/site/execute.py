@@ -83,8 +83,7 @@ def execute_all(
 
     with ThreadPoolExecutor(workers) as pool:
         names = {}
-        # The book ends with its slowest chapters, and one of those would keep the rest waiting.
-        for notebook in reversed(notebooks):
+        for notebook in notebooks:
             future = pool.submit(_execute, notebook, parameters[notebook.name], folder)
             names[future] = notebook.name
         try:
@@ -98,11 +97,10 @@ def execute_all(
                 _stop_kernels()
                 time.sleep(0.2)
 
-    in_order = list(reversed(names))
-    failures = [str(future.exception()) for future in in_order if future.exception()]
+    failures = [str(future.exception()) for future in names if future.exception()]
     if failures:
         raise IclError("\n\n".join(failures))
-    return [future.result() for future in in_order]
+    return [future.result() for future in names]
 
 
 def run_time(run: Notebook) -> str:
