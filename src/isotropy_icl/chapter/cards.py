@@ -19,6 +19,8 @@ _CONTROL_OUTCOMES = {
     None: "That is too close to call, so it does not show that the test can fail.",
     True: "That passes too, so the test cannot tell right from wrong.",
 }
+# A card with rows says once, above them, that a control should fail.
+_ROW_CONTROL_OUTCOMES = _CONTROL_OUTCOMES | {False: "That fails."}
 
 
 class Finding(TypedDict):
@@ -165,7 +167,7 @@ class Card:
             is_needed = row.stated is not None and row.stated.passed is False
             sentences.append(_test_of_correction(row.corrected) if is_needed else "")
         if isinstance(self.control, Mapping) and row.control is not None:
-            text = _control_text(row.control, _CONTROL_OUTCOMES | {False: "That fails."})
+            text = _control_text(row.control, _ROW_CONTROL_OUTCOMES)
             quantity = row.control.quantity
             if row.stated is not None and quantity and quantity == row.stated.quantity:
                 text = "that number" + text.removeprefix(quantity)

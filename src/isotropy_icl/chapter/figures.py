@@ -21,10 +21,10 @@ _UNDATED = {"png": {"Software": None}, "pdf": {"CreationDate": None}}
 def encoded_files(figure: Figure, data: pd.DataFrame) -> dict[str, str]:
     """Each file in Base64, by the ending of its name."""
     narrow = stacked(figure)
-    # Or Matplotlib would give each figure a layout engine again.
+    # With the theme's setting, a figure whose layout engine is removed would get a new one.
     with matplotlib.rc_context({"figure.constrained_layout.use": False}):
-        _fix_layout(figure)
-        _fix_layout(narrow)
+        _freeze_layout(figure)
+        _freeze_layout(narrow)
         # Cropped to what is drawn, so that a legend which is wider than a phone is not cut off.
         drawn = narrow.get_tightbbox().padded(_MARGIN)
         files = {
@@ -54,8 +54,8 @@ def stacked(figure: Figure) -> Figure:
     return narrow
 
 
-def _fix_layout(figure: Figure) -> None:
-    """As long as a figure has a layout engine, saving it draws it twice."""
+def _freeze_layout(figure: Figure) -> None:
+    """Place the panels once, and remove the layout engine, which makes each save draw twice."""
     figure.set_dpi(_DPI)
     engine = figure.get_layout_engine()
     if engine:

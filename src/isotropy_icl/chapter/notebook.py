@@ -31,7 +31,7 @@ from isotropy_icl.chapter.markup import boxed
 from isotropy_icl.chapter.sweeps import sweep
 from isotropy_icl.errors import InputError
 from isotropy_icl.stats import Estimate
-from isotropy_icl.stats.numerals import format_number, without_e
+from isotropy_icl.stats.numerals import typeset, without_e
 
 # The key under which an output's metadata holds its record.
 RECORD_KEY = "isotropy_icl"
@@ -320,7 +320,7 @@ def _cell(value: object, spec: str) -> str:
     if pd.isna(value) is True:
         return "–"
     if isinstance(value, float):
-        return without_e(format_number(value, spec))
+        return typeset(value, spec)
     # NumPy's text and truth values pass for numbers too.
     if isinstance(value, str | Integral | np.bool_):
         return str(value)

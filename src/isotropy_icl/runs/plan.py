@@ -115,9 +115,8 @@ class Results(Generic[SettingsT, UnitT]):
         """What is on record, and the command that computes the rest."""
         name = self.plan.experiment.name
         n_found = len(self.records)
-        text = (
-            f"The experiment `{name}` has {n_found} of {n_found + len(self.missing)} runs on record"
-        )
+        n_planned = n_found + len(self.missing)
+        text = f"The experiment `{name}` has {n_found} of {n_planned} runs on record"
 
         devices = sorted({record.provenance["device"] for record in self.records})
         if devices:

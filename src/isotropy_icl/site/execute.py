@@ -41,9 +41,11 @@ class _OwnKernel(AsyncKernelManager):
 
 
 class _SavingOnce(NBClientEngine):
-    """Papermill writes the whole notebook, with its figures, before and after every cell.
+    """An engine that saves the notebook only when its run ends, for whatever reason.
 
-    Its own switch for that would leave no notebook at all when a kernel dies.
+    By default, papermill writes the whole notebook, with its figures, before and after every cell.
+    Its own switch for that would leave no notebook at all when a kernel dies. So this engine hides
+    the path while the cells run, and papermill's last save finds the path again.
     """
 
     @classmethod

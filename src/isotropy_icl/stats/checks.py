@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from isotropy_icl._checks import Array
 from isotropy_icl.errors import InputError
 from isotropy_icl.stats.estimates import DECIDING, Estimate
-from isotropy_icl.stats.numerals import format_number, without_e
+from isotropy_icl.stats.numerals import typeset
 
 Names = Iterable[object] | None
 
@@ -242,16 +242,17 @@ def _inside(measured: object, least: ArrayLike, most: ArrayLike, what: str, case
 
     limits = [end for end in (case.floor, case.ceiling) if np.isfinite(end)]
     ends = [case.low, case.high]
+    limit_digits = _digits_apart(limits, ends)
     value_digits = min(_digits_apart([case.value], ends), _MOST_DIGITS_OF_A_VALUE)
-    spec = f".{max(_digits_apart(limits, ends), value_digits)}g"
-    finding = f"is {_number(case.value, spec)}"
+    spec = f".{max(limit_digits, value_digits)}g"
+    finding = f"is {typeset(case.value, spec)}"
     interval = _interval(case.low, case.high, spec)
     return _check(worst, what, finding, interval, _failing_value(case, spec))
 
 
 def _failing_value(case: _Case, spec: str) -> str:
-    floor = _number(case.floor, spec)
-    ceiling = _number(case.ceiling, spec)
+    floor = typeset(case.floor, spec)
+    ceiling = typeset(case.ceiling, spec)
     if case.floor == -np.inf:
         return f"A value above {ceiling}"
     if case.ceiling == np.inf:
@@ -299,24 +300,32 @@ def _describe_step(curve: _Points, step: _Step) -> tuple[str, str]:
     first = curve.value[step.start]
     last = curve.value[step.end]
     spec = f".{_digits_apart([first], [last])}g"
-    finding = f"goes from {_number(first, spec)} to {_number(last, spec)}"
+    finding = f"goes from {typeset(first, spec)} to {typeset(last, spec)}"
 
     least = curve.low[step.end] - curve.high[step.start]
     most = curve.high[step.end] - curve.low[step.start]
     interval = _interval(least, most, "+.3g")
-    change = f", a change of {_number(last - first, '+.3g')}{interval}" if interval else ""
+    change = f", a change of {typeset(last - first, '+.3g')}{interval}" if interval else ""
     return finding, change
 
 
 def _clearest_rise(curve: _Points) -> _Step | None:
-    """The two points whose intervals leave the most room for a rise, if any two leave room."""
-    lowest_before = np.fmin.accumulate(curve.high)[:-1]
-    later = curve.low[1:]
-    clear = np.flatnonzero(lowest_before < later)
+    """A rise is clear if a point's whole interval lies above that of an earlier point.
+
+    Of all such pairs, this is the one whose intervals are furthest apart.
+    """
+    # Both arrays have an entry for each point but the first.
+    lower_ends = curve.low[1:]
+    lowest_earlier_top = np.fmin.accumulate(curve.high)[:-1]
+
+    clear = np.flatnonzero(lower_ends > lowest_earlier_top)
     if not clear.size:
         return None
-    end = 1 + clear[np.argmax(later[clear] - lowest_before[clear])]
-    return _Step(int(np.nanargmin(curve.high[:end])), int(end))
+
+    distances = lower_ends[clear] - lowest_earlier_top[clear]
+    end = 1 + clear[distances.argmax()]
+    start = np.nanargmin(curve.high[:end])
+    return _Step(int(start), int(end))
 
 
 def _worst(
@@ -373,13 +382,9 @@ def _digits_apart(these: Iterable[float], those: Iterable[float]) -> int:
     return 3
 
 
-def _number(value: float, spec: str) -> str:
-    return without_e(format_number(value, spec))
-
-
 def _interval(low: float, high: float, spec: str) -> str:
     if not low < high:
         return ""
     if np.isinf(high - low):
         return " (from samples that give no interval)"
-    return f" ({DECIDING:.1%} interval {_number(low, spec)} to {_number(high, spec)})"
+    return f" ({DECIDING:.1%} interval {typeset(low, spec)} to {typeset(high, spec)})"

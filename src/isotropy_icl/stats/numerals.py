@@ -19,6 +19,15 @@ def format_number(value: float, spec: str) -> str:
     return text if is_nonzero else format(abs(value), spec)
 
 
+def typeset(value: float, spec: str) -> str:
+    """A number for a page, where `format_number` suits a terminal.
+
+    >>> typeset(0.00004, ".3g")
+    '4 × 10⁻⁵'
+    """
+    return without_e(format_number(value, spec))
+
+
 def without_e(markdown: str) -> str:
     """With numbers as a book prints them, where Python's formatting has used an ``e``.
 
