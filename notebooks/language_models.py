@@ -197,8 +197,8 @@ sizes = [
 ]
 left_out = [literal(name) for name in sorted(unfinished)]
 chapter.provenance(
-    f"The paired study ran {listed(sizes)}, in {listed(sets['dtype'].unique())}. Its blocks are "
-    f"drawn from {len(paired.records[0].inputs)} classes, with the seed {paired.settings.seed}."
+    f"The paired study ran {listed(sizes)}, in {listed(sets['dtype'].unique())}. Each block is "
+    f"a random draw from {len(paired.records[0].inputs)} classes, with the seed {paired.settings.seed}."
     + (f" **Not finished, and left out:** {listed(left_out)}." if left_out else "")
 )
 
@@ -532,10 +532,11 @@ def in_the_papers_form(trends):
 
 
 def n_trends(trends, sign):
-    """How many of the last pattern's slopes are significant, and have this sign."""
+    """How many of the last pattern's slopes are significant, and have this sign, in words."""
     final = trends.groupby("model").tail(1)
     signs = np.sign(final.loc[final["p_slope"] < 0.05, "slope"])
-    return (signs == sign).sum() or "none"
+    n_found = (signs == sign).sum()
+    return str(n_found) if n_found else "none"
 
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}

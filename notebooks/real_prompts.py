@@ -101,7 +101,7 @@ n_asked = {names[record.unit.classifier]: record.unit.n_queries for record in ru
 sizes = [f"{literal(name)} ({n_asked[name]} queries per intent)" for name in models]
 origin = "Your settings" if settings else "A toy table" if source == "smoke" else "Recorded"
 chapter.provenance(
-    f"{origin}, on {plural(design.n_subsets, 'set')}, in float32: {listed(sizes)}."
+    f"{origin}, on {plural(design.n_subsets, 'set')} of classes, in float32: {listed(sizes)}."
     + (f" **Not finished:** {listed(map(literal, sorted(unfinished)))}." if unfinished else "")
 )
 sample = f"Each model read {plural(design.n_subsets, 'set')} of {n_classes} prompts."

@@ -893,7 +893,7 @@ searches = chapter.sweep(search, name=spectra, repeat=range(n_repeats))
 
 # %% [markdown]
 # We also follow the pooled learner's whole error curve on each spectrum, on new tasks. Beside each $S$ we note
-# a quantity that we call the *information*, in nats:
+# a quantity that we call the [information](../glossary.md#term-information), in nats:
 #
 # $$\mathcal I = \frac12 \sum_i \ln\Big(1 + \frac{\lambda_i^4}{K(\lambda_i^2 + d/S)}\Big).$$
 #
