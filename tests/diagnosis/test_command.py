@@ -41,7 +41,8 @@ def test_the_manuals_examples_work_from_nothing(capsys):
     exec(block("python"), names)
     assert "nearest_mean" in capsys.readouterr().out
 
-    make, command = map(shlex.split, block("bash").splitlines())
+    lines = block("bash").replace("\\\n", " ").splitlines()
+    make, command = map(shlex.split, lines)
     exec(make[2], {})
     output = CliRunner().invoke(app, command[1:], catch_exceptions=False).output
     assert without_numbers(output) == without_numbers(block("text"))
