@@ -22,7 +22,7 @@
 # The paper tests both on three language models of 1 to 4 billion parameters, which we could not obtain.
 # We use GPT-2 (`gpt2` below), and three sizes of SmolLM2, from 135 million parameters to 1.7 billion.
 # We test them first with a sharper design of our own, and then with the paper's. In the recorded results,
-# the first part mostly shows, and the second does not.
+# the first part shows in every SmolLM2, but not clearly in GPT-2. The second part shows in no model.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper

@@ -26,7 +26,7 @@
 # - **Crowded classes defeat attention even where the task is easy.** A simple rule is almost always
 #   right where attention is wrong a third of the time (section 5).
 # - **In small language models, only part of the prediction shows.** Well-spread classes of real words are
-#   a little easier, clearly so in two of our three models. We find no sign that they suffer less
+#   a little easier, clearly so in three of our four models. We find no sign that they suffer less
 #   from an imbalanced prompt (section 6).
 #
 # Each section gives a verdict, which links to the test behind it. The code of this page is folded, and
@@ -57,7 +57,7 @@ import pandas as pd
 from scipy.optimize import brentq
 
 import isotropy_icl as icl
-from isotropy_icl.chapter import Chapter, listed, plots
+from isotropy_icl.chapter import Chapter, plots
 from isotropy_icl.experiments import load_results
 from isotropy_icl.experiments.llm import short_names
 from isotropy_icl.experiments.paired import PAPER_SLOPES, differences
@@ -336,10 +336,10 @@ chapter.figure(
 #
 # The paper also asks language models to sort words into classes, such as *animal* and *food*. It reports that sets of
 # classes with a higher stable rank are easier, and that they lose less when the prompt is imbalanced. We could not
-# obtain its three models. On smaller ones, we grouped the *same* classes in two ways, once for a high stable rank and
+# obtain its three models. On four others, we grouped the *same* classes in two ways, once for a high stable rank and
 # once for a low one.
 #
-# - Does a higher stable rank raise the accuracy on an imbalanced prompt? **Yes, in two of three models.** Both sizes of
+# - Does a higher stable rank raise the accuracy on an imbalanced prompt? **Yes, in three of four models.** All three sizes of
 #   SmolLM2 gain about as much as the paper reports. GPT-2's gain is smaller, and too small to be sure of. So as a claim
 #   about *every* model, it [does not hold](language_models.ipynb#claim-accuracy-rises).
 # - Does it narrow the gap between balanced and imbalanced prompts?
@@ -353,8 +353,7 @@ def gain(model, prompt):
 
 
 paired = load_results("paired")
-unfinished = {unit.model for unit in paired.missing}
-changes = differences(paired.table[~paired.table["model"].isin(unfinished)])
+changes = differences(paired.table)
 changes["model"] = changes["model"].map(short_names(paired.settings.models))
 models = list(changes["model"].unique())
 gains = chapter.sweep(gain, model=models, prompt=["balanced", "imbalanced"])
@@ -376,12 +375,12 @@ for shift, (prompt, own) in zip([-0.18, 0.18], gains.groupby("prompt"), strict=T
 axes.set_xticks(range(len(models)), models)
 axes.set_ylabel("gain in accuracy")
 axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
-n_blocks = listed(sorted(set(changes.groupby("model").size())))
+n_blocks = changes.groupby("model").size()
 chapter.figure(
     figure,
     "language-models",
-    caption=f"Recorded results, from {n_blocks} random groups of 14 classes for a model. The lines are "
-    "95% intervals.",
+    caption=f"Recorded results. Each model has {n_blocks.min()} to {n_blocks.max()} random draws of 14 "
+    "classes. The lines are 95% intervals.",
     alt="Each language model's gain in accuracy at the higher stable rank, for both kinds of prompt.",
     data=gains,
 )
@@ -398,7 +397,7 @@ chapter.say(
 )
 
 # %% [markdown]
-# **The paper's three language models were not run.** Smaller models can neither confirm nor refute a result about
+# **The paper's three language models were not run.** Other models can neither confirm nor refute a result about
 # those three.
 #
 # **The book's own theorems are not peer reviewed.** They have letters, where the paper's have numbers, and each has a
