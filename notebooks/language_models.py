@@ -21,8 +21,9 @@
 #
 # The paper tests both on three language models of 1 to 4 billion parameters, which we could not obtain.
 # We use GPT-2 (`gpt2` below), and three sizes of SmolLM2, from 135 million parameters to 1.7 billion.
-# We test them first with a sharper design of our own, and then with the paper's. In the recorded results,
-# the first part shows in every SmolLM2, but not clearly in GPT-2. The second part shows in no model.
+# We test them first with a sharper design of our own, and then with the paper's. In the recorded results
+# of our design, the first part shows, though in GPT-2 it is clear only with balanced prompts. The second
+# part shows in no model.
 
 # %% tags=["parameters"]
 profile: str = "recorded"  # recorded, smoke or paper
@@ -157,6 +158,9 @@ chapter.table(
 # the highest and the lowest. Both use the very same words as examples and as queries. The pattern's counts
 # rotate among a set's classes, so each class takes its turn as the largest, the smallest and all between.
 #
+# Regrouping also changes which meanings stand together, so this design cannot show that geometry is
+# the *cause*. [The next chapter](planted.ipynb) tests that.
+#
 # The answers come from the experiment `paired`. Its number of blocks and the two tests below were
 # fixed before it was recorded. Here is one model's first block.
 
@@ -233,23 +237,27 @@ def control_effect(outcome):
 effects = chapter.sweep(effect, model=paired_models, outcome=OUTCOMES)
 controls = chapter.sweep(control_effect, outcome=OUTCOMES)
 
-
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-def by_model(column, outcome, spec="+.3f"):
-    """Each model's value with its 95% interval, as part of a sentence."""
-    parts = []
-    for name in paired_models:
-        found = Estimate.read(effects, column, model=name, outcome=outcome)
-        parts.append(f"{found:{spec}} for {literal(name)}")
-    return listed(parts)
-
-
+TITLES = {
+    "balanced": "accuracy, balanced",
+    "imbalanced": "accuracy, imbalanced",
+    "gap": "gap between them",
+}
 chapter.say(
     f"The high split's stable rank is {changes['stable_rank'].mean():.2f} above the low split's, on "
     f"average, while the Frobenius norm differs by only "
-    f"{changes['frobenius_norm'].mean() / sets['frobenius_norm'].mean():+.2%}. Under the imbalanced "
-    f"pattern, the high split changes the accuracy by {by_model('change', 'imbalanced')}. The "
-    "brackets are 95% intervals."
+    f"{changes['frobenius_norm'].mean() / sets['frobenius_norm'].mean():+.2%}. The table shows what "
+    "that does to each model."
+)
+shown_changes = pd.DataFrame({"model": paired_models})
+for outcome, title in TITLES.items():
+    shown_changes[title] = [
+        Estimate.read(effects, "change", model=name, outcome=outcome) for name in paired_models
+    ]
+chapter.table(
+    shown_changes,
+    "The high split's result less the low split's. The brackets are 95% intervals over blocks.",
+    number_format="+.3f",
 )
 
 by_luck = Estimate.read(controls, "change", outcome="imbalanced")
@@ -261,15 +269,10 @@ if by_luck.low > 0 or by_luck.high < 0:
     )
 chapter.say(
     f"In the control's {plural(null_changes['block'].nunique(), 'block')}, the two random splits differ "
-    f"in that accuracy by {by_luck:+.3f}, in the mean over the models.{remark}"
+    f"in the imbalanced accuracy by {by_luck:+.3f}, in the mean over the models.{remark}"
 )
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-TITLES = {
-    "balanced": "accuracy, balanced",
-    "imbalanced": "accuracy, imbalanced",
-    "gap": "gap between them",
-}
 drawn = pd.concat([effects, controls.assign(model="random splits")])
 drawn["row"] = -pd.factorize(drawn["model"])[0]
 figure, panels = plots.panels(3, columns=3, height=2.7, sharex=True, sharey=True)
@@ -290,8 +293,8 @@ chapter.figure(
     "paired-slopes",
     caption="The change for each unit of stable rank, with 95% intervals over blocks. The shaded "
     "bands span the slopes that the paper reports for its own three models. The paper expects the "
-    "middle panel's dots to the right of zero, and the last panel's to the left. The grey dots are "
-    "the control, and should lie at zero.",
+    "imbalanced accuracy's slope above zero, and the gap's below. The random splits are the "
+    "control, and their intervals should include zero.",
     alt="Each model's slope of the balanced accuracy, the imbalanced accuracy and the gap.",
     data={"measured": drawn, "paper": papers},
 )
@@ -364,17 +367,15 @@ judge_trend("accuracy-rises", rising, "imbalanced", "the slope of the accuracy")
 # ## Does a higher stable rank protect against imbalance?
 #
 # If it does, then the imbalanced prompts gain more from the high split than the balanced prompts do,
-# and the gap falls. So we need the gain of the balanced prompts too.
+# and the gap falls. The table and the figure above both show the gap beside the two accuracies.
 
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
-chapter.say(
-    f"Under the balanced pattern, the high split changes the accuracy by "
-    f"{by_model('change', 'balanced')}. So the gap changes by {by_model('change', 'gap')}."
-)
+mean_changes = effects.groupby("outcome")["change"].mean()
 largest_error = effects.loc[effects["outcome"] == "gap", "change_se"].max()
 chapter.say(
-    f"The standard error of those changes in the gap is at most {largest_error:.4f}. The figure's "
-    f"last panel shows them as slopes. {against_the_paper('gap')}"
+    f"In the mean over the models, the imbalanced prompts gain {mean_changes['imbalanced']:+.3f}, and "
+    f"the balanced prompts gain {mean_changes['balanced']:+.3f}. Each model's change in the gap has "
+    f"a standard error of at most {largest_error:.4f}. {against_the_paper('gap')}"
 )
 falling = "For the same classes of real words, a higher stable rank narrows the gap."
 judge_trend("gap-falls", falling, "gap", "the slope of the gap")
@@ -442,7 +443,8 @@ chapter.say(
 chapter.table(
     explained,
     "The high split's gain in accuracy under the imbalanced pattern, with 95% intervals over "
-    "blocks. If only the closest pair mattered, the two middle columns would be zero.",
+    "blocks. If only the closest pair mattered, no gain would be left without its mistakes, and "
+    "none would be fitted to stable rank.",
     number_format="+.3f",
 )
 
@@ -452,7 +454,7 @@ chapter.table(
 # The paper takes 13 classes, and draws 500 *subsets* of 7 from them. It keeps only the subsets whose
 # Frobenius norm is within one standard deviation of the average. For each subset and pattern it
 # measures the accuracy on 200 prompts, and then it fits a line through the subsets. The experiment
-# `llm` does the same, and it also runs on [your own model, words or
+# `llm` follows that design, at the sizes given below. It also runs on [your own model, words or
 # prompt](../manual/own-model-and-words.md).
 
 # %%

@@ -26,8 +26,8 @@
 # - **Crowded classes defeat attention even where the task is easy.** A simple rule is almost always
 #   right where attention is wrong a third of the time (section 5).
 # - **In small language models, only part of the prediction shows.** Well-spread classes of real words are
-#   a little easier, clearly so in three of our four models. We find no sign that they suffer less
-#   from an imbalanced prompt (section 6).
+#   a little easier. With an imbalanced prompt, that passes our test in three of our four models. But we
+#   find no sign that such classes lose less to the imbalance (section 6).
 #
 # Each section gives a verdict, which links to the test behind it. The code of this page is folded, and
 # each figure is also a PDF, for a slide.
@@ -340,7 +340,7 @@ chapter.figure(
 # once for a low one.
 #
 # - Does a higher stable rank raise the accuracy on an imbalanced prompt? **Yes, in three of four models.** All three sizes of
-#   SmolLM2 gain about as much as the paper reports. GPT-2's gain is smaller, and too small to be sure of. So as a claim
+#   SmolLM2 gain, by an amount near the low end of what the paper reports. The middle size is a close call. GPT-2's gain is smaller, and too small to be sure of. So as a claim
 #   about *every* model, it [does not hold](language_models.ipynb#claim-accuracy-rises).
 # - Does it narrow the gap between balanced and imbalanced prompts?
 #   **Verdict: [does not hold](language_models.ipynb#claim-gap-falls).** We can rule out a narrowing as large as the
@@ -354,18 +354,19 @@ def gain(model, prompt):
 
 paired = load_results("paired")
 changes = differences(paired.table)
-changes["model"] = changes["model"].map(short_names(paired.settings.models))
-models = list(changes["model"].unique())
+names = short_names(paired.settings.models)
+changes["model"] = changes["model"].map(names)
+models = list(names.values())
 gains = chapter.sweep(gain, model=models, prompt=["balanced", "imbalanced"])
 
-mean_gains = gains.groupby("prompt")["gain"].mean()
+# The models read the same blocks, so only blocks are independent.
+by_block = changes.groupby("block").mean(numeric_only=True)
 expected = PAPER_SLOPES["gap"].mean() * changes["stable_rank"].mean()
 chapter.say(
-    f"In the mean over the models, the high grouping changes the accuracy by "
-    f"{mean_gains['imbalanced']:+.3f} on imbalanced prompts, and by {mean_gains['balanced']:+.3f} "
-    "on balanced ones. So the gap between them changes by "
-    f"{Estimate.mean(changes.groupby('block')['gap'].mean()):+.3f}, with its 95% interval. The paper's "
-    f"models would have it change by about {expected:+.3f}."
+    "Over all the models together, the high grouping changes the gap by "
+    f"{Estimate.mean(by_block['gap']):+.3f}, with its 95% interval. The paper's models would have it "
+    f"change by about {expected:+.3f}. The gap would narrow if imbalanced prompts gained more than "
+    "balanced ones, and the figure compares the two."
 )
 figure, axes = plots.panels(height=3.4)
 for shift, (prompt, own) in zip([-0.18, 0.18], gains.groupby("prompt"), strict=True):
