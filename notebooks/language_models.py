@@ -237,23 +237,27 @@ def control_effect(outcome):
 effects = chapter.sweep(effect, model=paired_models, outcome=OUTCOMES)
 controls = chapter.sweep(control_effect, outcome=OUTCOMES)
 
+
 # %% tags=["hide-input"] jupyter={"source_hidden": true}
+def each_model(table, column, **where):
+    """One estimate for each model, as the column of a table to show."""
+    return [Estimate.read(table, column, model=name, **where) for name in paired_models]
+
+
 TITLES = {
     "balanced": "accuracy, balanced",
     "imbalanced": "accuracy, imbalanced",
     "gap": "gap between them",
 }
+norm_mismatch = changes["frobenius_norm"].mean() / sets["frobenius_norm"].mean()
 chapter.say(
     f"The high split's stable rank is {changes['stable_rank'].mean():.2f} above the low split's, on "
-    f"average, while the Frobenius norm differs by only "
-    f"{changes['frobenius_norm'].mean() / sets['frobenius_norm'].mean():+.2%}. The table shows what "
+    f"average, while the Frobenius norm differs by only {norm_mismatch:+.2%}. The table shows what "
     "that does to each model."
 )
 shown_changes = pd.DataFrame({"model": paired_models})
 for outcome, title in TITLES.items():
-    shown_changes[title] = [
-        Estimate.read(effects, "change", model=name, outcome=outcome) for name in paired_models
-    ]
+    shown_changes[title] = each_model(effects, "change", outcome=outcome)
 chapter.table(
     shown_changes,
     "The high split's result less the low split's. The brackets are 95% intervals over blocks.",
@@ -426,7 +430,7 @@ HEADINGS = {
 }
 explained = pd.DataFrame({"model": paired_models})
 for column, heading in HEADINGS.items():
-    explained[heading] = [Estimate.read(explanations, column, model=m) for m in paired_models]
+    explained[heading] = each_model(explanations, column)
 
 means = explanations[list(HEADINGS)].mean()
 chapter.say(
@@ -534,7 +538,7 @@ def in_the_papers_form(trends):
 
 
 def n_trends(trends, sign):
-    """How many of the last pattern's slopes are significant, and have this sign, in words."""
+    """How many of the last pattern's slopes are significant, and have this sign, as text."""
     final = trends.groupby("model").tail(1)
     signs = np.sign(final.loc[final["p_slope"] < 0.05, "slope"])
     n_found = (signs == sign).sum()

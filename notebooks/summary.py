@@ -359,12 +359,13 @@ changes["model"] = changes["model"].map(names)
 models = list(names.values())
 gains = chapter.sweep(gain, model=models, prompt=["balanced", "imbalanced"])
 
-# The models read the same blocks, so only blocks are independent.
-by_block = changes.groupby("block").mean(numeric_only=True)
+# A block is one draw of classes. All models read the same blocks, so their results are not
+# independent. We average over the models first, and take the interval over the blocks.
+gap_by_block = changes.groupby("block")["gap"].mean()
 expected = PAPER_SLOPES["gap"].mean() * changes["stable_rank"].mean()
 chapter.say(
     "Over all the models together, the high grouping changes the gap by "
-    f"{Estimate.mean(by_block['gap']):+.3f}, with its 95% interval. The paper's models would have it "
+    f"{Estimate.mean(gap_by_block):+.3f}, with its 95% interval. The paper's models would have it "
     f"change by about {expected:+.3f}. The gap would narrow if imbalanced prompts gained more than "
     "balanced ones, and the figure compares the two."
 )

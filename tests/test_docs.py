@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 import pytest
 import typer
 from inline_workers import inline_workers
+from manual import MANUAL, blocks, commands
 from rehearsal import cells_of, rehearse
 from shape import shape_faults
 
@@ -23,20 +23,11 @@ from isotropy_icl.experiments._language import SMALL_MODELS
 from isotropy_icl.language import wordnet
 
 ROOT = shipped_root()
-README, MANUAL = ROOT / "README.md", ROOT / "book/manual"
+README = ROOT / "README.md"
 
 TINY_TRAINING = {"steps": 2, "batch_size": 4, "test_tasks": 4, "seeds": 1}
 TINY_STUDY = {"n_prompts": 2, "patterns": ((2, 2, 2), (3, 2, 1))}
 NEEDS_A_CLUSTER_GPU_OR_PLACEHOLDER = {"--scheduler", "cuda", "DIR"}
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), flags=re.M | re.S)
-
-
-def commands(page):
-    lines = "".join(blocks(page, "bash")).replace("\\\n", " ").splitlines()
-    return [shlex.split(line.split(" > ")[0], comments=True) for line in lines if line]
 
 
 @pytest.mark.parametrize("page", [README, *sorted(MANUAL.glob("*.md"))], ids=lambda page: page.stem)

@@ -1,21 +1,20 @@
 import re
-import shlex
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from manual import MANUAL, blocks, commands
 from typer.testing import CliRunner
 
 import isotropy_icl as icl
-from isotropy_icl._project import shipped_root
 from isotropy_icl.cli import app, main
 from isotropy_icl.cli.own_data import read_counts
 from isotropy_icl.diagnosis import WORD_VECTORS
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no prediction")
 
-MANUAL = (shipped_root() / "book/manual/own-embeddings.md").read_text(encoding="utf-8")
+PAGE = MANUAL / "own-embeddings.md"
 
 
 @pytest.fixture(autouse=True)
@@ -32,21 +31,17 @@ def test_a_named_count_may_have_spaces_and_commas_in_its_label():
     assert read_counts(" billing=12, lost, or stolen = 4,") == {"billing": 12, "lost, or stolen": 4}
 
 
-def block(language):
-    return re.search(rf"```{language}\n(.*?)\n```", MANUAL, re.S)[1]
-
-
 def test_the_manuals_examples_work_from_nothing(capsys):
     names = {}
-    exec(block("python"), names)
+    exec(blocks(PAGE, "python")[0], names)
     assert "nearest_mean" in capsys.readouterr().out
 
-    lines = block("bash").replace("\\\n", " ").splitlines()
-    make, command = map(shlex.split, lines)
+    make, command = commands(PAGE)[:2]
     exec(make[2], {})
     output = CliRunner().invoke(app, command[1:], catch_exceptions=False).output
-    assert without_numbers(output) == without_numbers(block("text"))
-    assert numbers(output) == pytest.approx(numbers(block("text")), abs=0.025)
+    shown = blocks(PAGE, "text")[0]
+    assert without_numbers(output) == without_numbers(shown)
+    assert numbers(output) == pytest.approx(numbers(shown), abs=0.025)
 
     pd.testing.assert_frame_equal(pd.read_csv("errors.csv"), pd.DataFrame(names["found"]))
     assert Path("errors.png").read_bytes().startswith(b"\x89PNG")

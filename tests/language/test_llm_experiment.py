@@ -11,12 +11,12 @@ import pytest
 import torch
 import transformers
 from inline_workers import computed, disagreements, inline_workers
+from manual import MANUAL, blocks, commands
 from scipy.stats import sem
 from typer.testing import CliRunner
 
 import isotropy_icl as icl
 from isotropy_icl import cli
-from isotropy_icl._project import shipped_root
 from isotropy_icl._values import parse_assignments, read_value
 from isotropy_icl.cli import runs
 from isotropy_icl.experiments import _language, _llm_design, llm, load_results, make_plan
@@ -269,10 +269,9 @@ def test_a_prompt_beyond_the_window_is_refused_before_any_work(tiny, tmp_path):
 
 
 def test_the_manuals_table_fits_its_command_which_ends_as_the_manual_says(tmp_path, monkeypatch):
-    page = (shipped_root() / "book/manual/own-model-and-words.md").read_text(encoding="utf-8")
+    page = MANUAL / "own-model-and-words.md"
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "my-words.csv").write_text(re.search(r"(?s)```text\n(.*?)```", page)[1])
-    lines = re.findall(r"(?m)^isotropy-icl .*", page.replace("\\\n", ""))
-    run, build = map(shlex.split, lines[:2])
+    (tmp_path / "my-words.csv").write_text(blocks(page, "text")[0])
+    run, build = commands(page)[:2]
     overrides = runs._overrides(run[8::2], [run[4]], run[6], None)
     assert shlex.split(runs._next_step(plan(**overrides), None).splitlines()[-1]) == build
