@@ -26,8 +26,8 @@
 # - **Crowded classes defeat attention even where the task is easy.** A simple rule is almost always
 #   right where attention is wrong a third of the time (section 5).
 # - **In small language models, only part of the prediction shows.** Well-spread classes of real words are
-#   a little easier. With an imbalanced prompt, that passes our test in three of our four models. But we
-#   find no sign that such classes lose less to the imbalance (section 6).
+#   a little easier. That is still so with an imbalanced prompt, in three of our four models. But we
+#   find no sign that such classes lose less accuracy to the imbalance (section 6).
 #
 # Each section gives a verdict, which links to the test behind it. The code of this page is folded, and
 # each figure is also a PDF, for a slide.
@@ -339,9 +339,10 @@ chapter.figure(
 # obtain its three models. On four others, we grouped the *same* classes in two ways, once for a high stable rank and
 # once for a low one.
 #
-# - Does a higher stable rank raise the accuracy on an imbalanced prompt? **Yes, in three of four models.** All three sizes of
-#   SmolLM2 gain, by an amount near the low end of what the paper reports. The middle size is a close call. GPT-2's gain is smaller, and too small to be sure of. So as a claim
-#   about *every* model, it [does not hold](language_models.ipynb#claim-accuracy-rises).
+# - Does a higher stable rank raise the accuracy on an imbalanced prompt? **Yes, in three of four models.**
+#   All three sizes of SmolLM2 gain, by an amount near the low end of what the paper reports. One of them,
+#   SmolLM2-360M, only just passes our test. GPT-2's gain is smaller, and too small to be sure of. So as a
+#   claim about *every* model, it [does not hold](language_models.ipynb#claim-accuracy-rises).
 # - Does it narrow the gap between balanced and imbalanced prompts?
 #   **Verdict: [does not hold](language_models.ipynb#claim-gap-falls).** We can rule out a narrowing as large as the
 #   paper's, though not a much smaller one.
